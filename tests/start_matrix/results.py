@@ -1,0 +1,39 @@
+"""How a start can end. These are plain data, and pass between processes."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Cached:
+    """Both halves of the connector took the engine's KV cache."""
+
+    backends: tuple[str, ...]
+    block_sizes: tuple[int, ...]
+    group_kinds: tuple[str, ...]
+    extensible_kv_cache: bool
+    namespace: str
+    shares_across_tp: bool | None = None  # None if no other size was tried
+
+
+@dataclass(frozen=True)
+class Refused:
+    """kvd stopped the start."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class NotInVllm:
+    """vLLM does not run this model on this card."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Crashed:
+    """Anything else: a fault in the connector or in the matrix itself."""
+
+    details: str
+
+
+Result = Cached | Refused | NotInVllm | Crashed

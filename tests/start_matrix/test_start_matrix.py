@@ -1,0 +1,96 @@
+"""The start matrix. It needs vLLM's Python code, but imports it only in other processes."""
+
+from functools import cache
+
+import pytest
+
+from . import table
+from .cards import CARDS, Card
+from .models import MODELS
+from .results import Cached, Crashed, Refused
+from .runner import CARD_SECONDS, Column, run_card
+
+# Whichever test comes first for a card runs all of that card's starts.
+pytestmark = pytest.mark.timeout(len(CARDS) * CARD_SECONDS)
+
+# These are checked apart from the table, so that regenerating it cannot hide their loss.
+PLAIN_MODELS = (
+    "deepseek-v3",
+    "gemma-3",
+    "glm-4.5",
+    "gpt-oss",
+    "kimi-k2",
+    "llama-3",
+    "llama-3+fp8",
+    "mistral",
+    "mixtral",
+    "phi-4",
+    "qwen2.5",
+    "qwen3",
+    "qwen3-moe",
+    "qwen3-moe+tp8",
+)
+HYBRID_MODELS = ("granite-4", "nemotron-h", "qwen3-next", "qwen3.5")
+
+
+@cache
+def run_once(card: Card) -> Column | Crashed:
+    return run_card(card, MODELS.values())
+
+
+def column_of(card: Card) -> Column:
+    column = run_once(card)
+    if isinstance(column, Crashed):
+        pytest.fail(f"{card.arch} crashed:\n{column.details}", pytrace=False)
+    return column
+
+
+@pytest.fixture(params=CARDS)
+def column(request):
+    return column_of(CARDS[request.param])
+
+
+def test_no_start_crashes(column):
+    crashes = []
+    for name, result in column.results.items():
+        if isinstance(result, Crashed):
+            crashes.append(f"{name}:\n{result.details}")
+    if crashes:
+        pytest.fail("\n".join(crashes), pytrace=False)
+
+
+def test_popular_models_are_cached(column):
+    for name in PLAIN_MODELS + HYBRID_MODELS:
+        assert isinstance(column.results[name], Cached), name
+
+
+def test_plain_models_share_across_tensor_parallel_sizes(column):
+    for name in PLAIN_MODELS:
+        assert column.results[name].shares_across_tp, name
+
+
+def test_no_two_rows_share_a_namespace_unless_only_their_tp_size_differs(column):
+    names_by_namespace = {}
+    for name, result in column.results.items():
+        if isinstance(result, Cached) and MODELS[name].flags.keys() != {"tensor_parallel_size"}:
+            assert names_by_namespace.setdefault(result.namespace, name) == name
+
+
+def test_a_prompt_that_attends_both_ways_is_refused(column):
+    assert isinstance(column.results["hrm-text"], Refused)
+
+
+def test_default_flags_turn_the_extensible_kv_cache_off(column):
+    """Classic CUDA IPC cannot export it."""
+    for name, result in column.results.items():
+        if isinstance(result, Cached):
+            assert result.extensible_kv_cache is False, name
+
+
+def test_exporting_descriptors_keeps_the_extensible_kv_cache(column):
+    assert column.extensible_with_fd is True
+
+
+def test_the_docs_have_the_current_table():
+    matrix = {card: column_of(card).results for card in CARDS.values()}
+    assert table.read() == table.render(matrix), "if the change is intended, run `make models`"
