@@ -16,7 +16,7 @@ from .errors import (
 from .futures import Future
 from .hits import Hit, PendingHit
 from .layout import Layout, Namespace
-from .memory import SharedMemory
+from .memory import SharedMemory, VmmTensors
 from .version import VERSION
 from .wire import Stored, Want
 
@@ -41,5 +41,6 @@ __all__ = [
     "Unavailable",
     "Unsupported",
     "VersionMismatch",
+    "VmmTensors",
     "Want",
 ]

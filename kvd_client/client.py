@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 
 from . import wire
 from .connection import Connection
-from .errors import AttachFailed, KvdError, Overloaded, Timeout, Unavailable, VersionMismatch
+from .errors import AttachFailed, BadRequest, KvdError, Overloaded, Timeout, Unavailable, VersionMismatch
 from .exports import Export, export
 from .futures import Future, ignore
 from .hits import Hit, PendingHit
@@ -84,7 +84,7 @@ class Client:
         identity: Mapping[str, str] = {},
         wait: bool = True,
     ) -> "Cache":
-        """Lets the daemon copy to and from `memory`: a `SharedMemory` or a contiguous CUDA tensor.
+        """Lets the daemon copy to and from `memory`: a `SharedMemory`, a contiguous CUDA tensor or `VmmTensors`.
 
         Several layouts make one entry of several segments. `namespace` must change with everything
         that changes the bytes of a block; each `group` in it has entries of its own. `label` and
@@ -230,6 +230,7 @@ class Cache:
         self._number = number
         self._request = request
         self._export = export
+        self._is_suspended = False
         self._next_try, self._back_off = 0.0, _RETRY_AFTER_REFUSAL
 
     def store(
@@ -265,6 +266,34 @@ class Cache:
         boot, hit_id = (hit.boot, hit.id) if isinstance(hit, Hit) else hit
         return self._copy(partial(wire.Load, self._number, boot, hit_id, start, list(block_ids)), Future(ignore))
 
+    def suspend(self) -> Future[None]:
+        """Detaches until `resume`. When the future is done, the memory's pages may be freed or replaced.
+
+        Copies under way are cancelled, and new ones fail.
+        """
+        with self._client._lock:
+            self._is_suspended = True
+            self.attached = Future(ignore)
+            self.attached._fail(BadRequest("the memory is suspended; resume it first"))
+            return self._client._tell(wire.Detach(self._number, returning=True))
+
+    def resume(self) -> None:
+        """Attaches the pages that lie at the memory's addresses now. The outcome is in `attached`."""
+        with self._client._lock:
+            if not self._is_suspended:
+                return
+            try:
+                connection = self._client._connect()
+            except KvdError as error:
+                connection = None
+                self.attached._fail(error)
+            self._is_suspended = False
+            # A new id, since a frozen daemon may read this attach before the detach.
+            self._number = next(self._client._attachment_ids)
+            self._back_off = _RETRY_AFTER_REFUSAL
+            if connection:
+                self._attach(connection)
+
     def close(self) -> Future[None]:
         """Detaches. The future is done when the daemon has let go of the memory."""
         with self._client._lock, suppress(ValueError):
@@ -283,16 +312,25 @@ class Cache:
         return future
 
     def _retry(self, connection: Connection) -> None:
-        if self.attached._error and time.monotonic() > self._next_try:
+        if self.attached._error and not self._is_suspended and time.monotonic() > self._next_try:
             self._back_off = min(2 * self._back_off, _LONGEST_BACK_OFF)
             self._attach(connection)
 
     def _attach(self, connection: Connection) -> None:
+        if self._is_suspended:
+            return
         self._next_try = time.monotonic() + self._back_off
         self.attached = Future(ignore)
         connection.afterlife = max(connection.afterlife, self._export.afterlife)
+        fds: list[int] = []
         try:
             memory, fds = self._export.describe()
-            connection.send_on_lifeline(self._request(self._number, memory), self.attached, fds)
+            version = wire.VMM_VERSION if isinstance(memory, wire.VmmMemory) else wire.OLDEST_VERSION
+            connection.send_on_lifeline(self._request(self._number, memory), self.attached, fds, since=version)
         except KvdError as error:
             self.attached._fail(error)
+        except OSError as error:
+            self.attached._fail(AttachFailed(f"cannot export the memory ({error.strerror})"))
+        finally:
+            for fd in fds:
+                os.close(fd)

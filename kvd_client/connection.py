@@ -18,7 +18,7 @@ import zmq
 
 from . import paths, wire
 from .codec import Decoder, Encoder
-from .errors import BadRequest, KvdError, Unavailable, from_code
+from .errors import BadRequest, KvdError, Unavailable, VersionMismatch, from_code
 from .futures import Future, ignore
 
 # ZMQ's descriptor signals an edge, which a call on another thread can consume.
@@ -59,6 +59,8 @@ class Connection:
         self._encoder = Encoder()
         self._ids = itertools.count(1)
         self._pending: dict[int, Future[Any]] = {}
+        self._version = wire.NEWEST_VERSION  # until the daemon has answered
+        self._needed_versions: dict[int, int] = {}  # by request
 
         session = b"s" + os.urandom(15)  # a routing id must not start with a zero byte
         self._socket = _context(os.getpid()).socket(zmq.DEALER)
@@ -78,10 +80,14 @@ class Connection:
             self._expect(request_id, future)
             self._socket.send(data, copy=True)
 
-    def send_on_lifeline(self, request: wire.LifelineRequest, future: Future[Any], fds: Sequence[int] = ()) -> None:
+    def send_on_lifeline(
+        self, request: wire.LifelineRequest, future: Future[Any], fds: Sequence[int] = (), since: int = 0
+    ) -> None:
+        """`since` is the first protocol version that has this request."""
         with self._lock:
             data = self._encoder.encode((request_id := next(self._ids), request))
             self._expect(request_id, future)
+            self._needed_versions[request_id] = since
             try:
                 socket.send_fds(self._lifeline, [data], fds, socket.MSG_NOSIGNAL)
             except OSError as error:
@@ -159,10 +165,16 @@ class Connection:
             return None  # its request runs into the caller's deadline, as if the daemon were silent
         if isinstance(body, wire.Welcome | wire.Found):
             self.wants_tokens = body.wants_tokens
+        if isinstance(body, wire.Welcome):
+            self._version = body.version
+        needed_version = self._needed_versions.pop(request_id, 0)
         if isinstance(body, wire.Goodbye):
             self.afterlife = 0
         elif future := self._pending.pop(request_id, None):
-            if isinstance(body, wire.Refused):
+            if isinstance(body, wire.Refused) and needed_version > self._version:
+                speaks = f"this memory needs protocol {needed_version}, but the daemon speaks {self._version}"
+                future._fail(VersionMismatch(f"{speaks}; upgrade the daemon"))
+            elif isinstance(body, wire.Refused):
                 future._fail(from_code(body.code, body.message))
             else:
                 future._resolve(body, boot)

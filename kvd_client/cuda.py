@@ -1,15 +1,17 @@
-"""Exports a CUDA tensor as a raw IPC handle, and fences its copies with interprocess events.
+"""Exports CUDA memory, and fences its copies with interprocess events.
 
-torch's own `_share_cuda_` is no use here: it leaks a counter unless another torch opens the handle.
+Memory from cudaMalloc travels as a raw IPC handle. torch's own `_share_cuda_` is no use for that:
+it leaks a counter unless another torch opens the handle. Memory from the driver's virtual memory
+management (VMM) has no such handle, and travels as a file descriptor for each allocation.
 """
 
 import math
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import wire
 from .driver import CudaError, call, cu, current, gpu_name, handle_bytes
@@ -27,41 +29,25 @@ class _Fence:
     job: Future[Any] | None = None
 
 
-class CudaExport:
-    # The daemon queues at most two batches a direction on a GPU, which take milliseconds.
+class _Place(NamedTuple):
+    address: int
+    nbytes: int
+    stream: Callable[[], int]  # on which the tensor's library now queues work
+
+
+class _GpuExport:
+    # The daemon queues about 128 MiB a direction on a GPU, which take milliseconds.
     afterlife = 2.0
 
-    def __init__(self, tensor: Any) -> None:
-        self._tensor = tensor  # freeing memory that the daemon has open is undefined behaviour
-        address, self._nbytes, self._stream = _locate(tensor)
+    def __init__(self, context: object, stream: Callable[[], int]) -> None:
+        self._context = context
+        self._stream = stream
         try:
-            self._context = call("cuPointerGetAttribute", cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT, address)
-            with current(self._context):
-                base, size = call("cuMemGetAddressRange", address)
-                self._handle = handle_bytes(call("cuIpcGetMemHandle", base))
+            with current(context):
                 self._gpu = gpu_name(call("cuCtxGetDevice"))
-        except CudaError as error:
-            raise Unsupported(
-                f"this GPU memory cannot be exported ({error}). CUDA IPC takes only memory from cudaMalloc: remove "
-                "expandable_segments and backend:cudaMallocAsync from PYTORCH_ALLOC_CONF and "
-                "PYTORCH_CUDA_ALLOC_CONF, and leave vLLM's sleep mode and cumem allocator off"
-            ) from None
-        self._offset = address - int(base)
-        if self._offset + self._nbytes > size:
-            raise BadRequest("the tensor spans several allocations, which cannot be exported together")
-        try:
-            with current(self._context):
                 self._fences = [_new_fence() for _ in range(_FIRST_FENCES)]
         except CudaError as error:
             raise Unsupported(f"cannot make an interprocess event ({error}); is /dev/shm missing or full?") from None
-
-    def describe(self) -> tuple[wire.Memory, list[int]]:
-        free = 0
-        with suppress(CudaError), current(self._context):
-            free, _ = call("cuMemGetInfo")
-        probe = self._fences[0].handle
-        place = (self._gpu, self._handle, self._offset, self._nbytes)
-        return wire.CudaMemory(*place, probe, os.getpid(), shm_device(), free, os.getuid()), []
 
     def fence(self, job: Future[Any]) -> bytes:
         """An event is recorded again only when the daemon has answered the job that it last fenced."""
@@ -81,6 +67,128 @@ class CudaExport:
             while self._fences:
                 call("cuEventDestroy", self._fences.pop().event)
 
+    def _about_engine(self) -> dict[str, Any]:
+        """What both kinds of message say."""
+        free = 0
+        with suppress(CudaError), current(self._context):
+            free, _ = call("cuMemGetInfo")
+        return {
+            "gpu": self._gpu,
+            "probe": self._fences[0].handle,
+            "pid": os.getpid(),
+            "shm_device": shm_device(),
+            "free_bytes": free,
+            "uid": os.getuid(),
+        }
+
+
+class CudaExport(_GpuExport):
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor  # freeing memory that the daemon has open is undefined behaviour
+        address, self._nbytes, stream = _locate(tensor)
+        try:
+            context = call("cuPointerGetAttribute", cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT, address)
+            with current(context):
+                base, size = call("cuMemGetAddressRange", address)
+                self._handle = handle_bytes(call("cuIpcGetMemHandle", base))
+        except CudaError as error:
+            raise Unsupported(
+                f"this GPU memory cannot be exported ({error}). CUDA IPC takes only memory from cudaMalloc: remove "
+                "expandable_segments and backend:cudaMallocAsync from PYTORCH_ALLOC_CONF and "
+                'PYTORCH_CUDA_ALLOC_CONF, or set the connector\'s option "gpu_export" to "fd"'
+            ) from None
+        self._offset = address - int(base)
+        if self._offset + self._nbytes > size:
+            raise BadRequest("the tensor spans several allocations, which cannot be exported together")
+        super().__init__(context, stream)
+
+    def describe(self) -> tuple[wire.Memory, list[int]]:
+        memory = wire.CudaMemory(handle=self._handle, offset=self._offset, nbytes=self._nbytes, **self._about_engine())
+        return memory, []
+
+
+class VmmExport(_GpuExport):
+    """It keeps no handle or descriptor between attaches, since those would keep freed memory allocated."""
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        self._tensors = tensors
+        self._places = sorted(map(_locate, tensors), key=lambda place: place.address)
+        first = self._places[0]
+        try:
+            # Such memory belongs to a device, not to a context.
+            ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+            self._device = call("cuDeviceGet", call("cuPointerGetAttribute", ordinal, first.address))
+            context = call("cuDevicePrimaryCtxRetain", self._device)
+        except CudaError as error:
+            raise _not_exportable(error) from None
+        with ExitStack() as undo:
+            undo.callback(self._release_context)
+            super().__init__(context, first.stream)
+            undo.callback(super().close)
+            for fd in self.describe()[1]:  # so that unfit memory is refused even while there is no daemon
+                os.close(fd)
+            undo.pop_all()
+
+    def describe(self) -> tuple[wire.Memory, list[int]]:
+        """Finds the allocations anew each time: after a sleep, others lie at the same addresses."""
+        fds: list[int] = []
+        try:
+            with current(self._context), ExitStack() as undo:
+                extents = self._allocations()
+                for extent in extents:
+                    fds.append(_descriptor_of(extent.start))
+                    undo.callback(os.close, fds[-1])
+                undo.pop_all()
+        except CudaError as error:
+            raise _not_exportable(error) from None
+        base = extents[0].start
+        start = self._places[0].address
+        end = max(place.address + place.nbytes for place in self._places)
+        allocations = [wire.Allocation(extent.start - base, len(extent)) for extent in extents]
+        memory = wire.VmmMemory(
+            allocations=allocations, offset=start - base, nbytes=end - start, **self._about_engine()
+        )
+        return memory, fds
+
+    def close(self) -> None:
+        super().close()
+        self._release_context()
+
+    def _release_context(self) -> None:
+        if self._device is not None:
+            with suppress(CudaError):
+                call("cuDevicePrimaryCtxRelease", self._device)
+            self._device = None
+
+    def _allocations(self) -> list[range]:
+        """The addresses of every allocation that a tensor touches, in order."""
+        extents: list[range] = []
+        for place in self._places:
+            address = max(place.address, extents[-1].stop) if extents else place.address
+            while address < place.address + place.nbytes:
+                if len(extents) == wire.MAX_ALLOCATIONS:
+                    raise Unsupported(f"the tensors lie in more than {wire.MAX_ALLOCATIONS} allocations")
+                base, size = call("cuMemGetAddressRange", address)
+                address = int(base) + size
+                extents.append(range(int(base), address))
+        return extents
+
+
+def _descriptor_of(address: int) -> int:
+    by_descriptor = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+    handle = call("cuMemRetainAllocationHandle", address)
+    try:
+        return int(call("cuMemExportToShareableHandle", handle, by_descriptor, 0))
+    finally:
+        call("cuMemRelease", handle)
+
+
+def _not_exportable(error: CudaError) -> Unsupported:
+    return Unsupported(
+        f"this GPU memory cannot be exported as file descriptors ({error}). It must come from cuMemCreate with "
+        "that handle type, as vLLM's does from 0.34. Upgrade vLLM, or remove the connector's option \"gpu_export\""
+    )
+
 
 def _new_fence() -> _Fence:
     flags = cu.CUevent_flags.CU_EVENT_INTERPROCESS.value | cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
@@ -88,8 +196,7 @@ def _new_fence() -> _Fence:
     return _Fence(event, handle_bytes(call("cuIpcGetEventHandle", event)))
 
 
-def _locate(tensor: Any) -> tuple[int, int, Callable[[], int]]:
-    """Address, size, and a function that gives the stream on which the tensor's library now queues work."""
+def _locate(tensor: Any) -> _Place:
     if hasattr(tensor, "is_cuda"):  # torch's array interface lacks streams, bfloat16 and fp8
         streams = sys.modules["torch"].cuda
         contiguous, address, nbytes = tensor.is_contiguous(), tensor.data_ptr(), tensor.nbytes
@@ -106,4 +213,4 @@ def _locate(tensor: Any) -> tuple[int, int, Callable[[], int]]:
 
     if not contiguous or not nbytes:
         raise BadRequest("the tensor must be contiguous and not empty; describe its pages with the Layout's strides")
-    return address, nbytes, stream
+    return _Place(address, nbytes, stream)

@@ -13,7 +13,17 @@ from cuda.bindings import driver as cu
 
 from .wire import IPC_HANDLE_BYTES
 
-__all__ = ["CudaError", "call", "cu", "current", "gpu_name", "handle_bytes", "handle_from", "has_fired"]
+__all__ = [
+    "CudaError",
+    "call",
+    "cu",
+    "current",
+    "entry_point",
+    "gpu_name",
+    "handle_bytes",
+    "handle_from",
+    "status_name",
+]
 
 
 class CudaError(Exception):
@@ -33,11 +43,22 @@ def call(function: str, *arguments: object) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-def has_fired(event: object) -> bool:
-    (status,) = cu.cuEventQuery(event)
-    if status not in (cu.CUresult.CUDA_SUCCESS, cu.CUresult.CUDA_ERROR_NOT_READY):
-        raise CudaError("cuEventQuery", status.name)
-    return bool(status == cu.CUresult.CUDA_SUCCESS)
+def entry_point(function: str, cuda_version: int) -> int:
+    """The function's address, for native code. It has the signature that it had in `cuda_version`."""
+    address = ctypes.c_void_p()
+    look_up = ctypes.CDLL("libcuda.so.1").cuGetProcAddress_v2
+    status = look_up(function.encode(), ctypes.byref(address), cuda_version, ctypes.c_uint64(0), None)
+    if status or not address.value:
+        raise CudaError(function, "the driver lacks this function")
+    return address.value
+
+
+def status_name(status: int) -> str:
+    """A newer driver has errors that the bindings cannot name."""
+    try:
+        return str(cu.CUresult(status).name)
+    except ValueError:
+        return f"error {status}"
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """Memory, as a client offers it to the daemon."""
 
+import os
 from typing import Any, Protocol
 
 from . import wire
 from .errors import BadRequest, Unsupported
 from .futures import Future
-from .memory import SharedMemory
+from .memory import SharedMemory, VmmTensors
 
 
 class Export(Protocol):
@@ -13,7 +14,7 @@ class Export(Protocol):
     """Seconds for which the copies of a killed daemon may go on."""
 
     def describe(self) -> tuple[wire.Memory, list[int]]:
-        """The message's part, and the descriptors that travel beside it."""
+        """The message's part, and the descriptors that travel beside it. The caller closes those."""
 
     def fence(self, job: Future[Any]) -> bytes | None:
         """Marks the work queued on the memory so far, which the copy of `job` must wait for."""
@@ -31,7 +32,7 @@ class HostExport:
     def describe(self) -> tuple[wire.Memory, list[int]]:
         if self._memory.fd < 0:
             raise BadRequest("the SharedMemory is closed")
-        return wire.HostMemory(self._memory.nbytes), [self._memory.fd]
+        return wire.HostMemory(self._memory.nbytes), [os.dup(self._memory.fd)]
 
     def fence(self, job: Future[Any]) -> None:
         """The CPU's writes have ended by the time that it asks."""
@@ -43,10 +44,14 @@ class HostExport:
 def export(memory: object) -> Export:
     if isinstance(memory, SharedMemory):
         return HostExport(memory)
-    if not (getattr(memory, "is_cuda", False) or hasattr(memory, "__cuda_array_interface__")):
-        raise Unsupported(f"cannot attach this {type(memory).__name__}; use kvd_client.SharedMemory or a CUDA tensor")
+    tensors = memory.tensors if isinstance(memory, VmmTensors) else [memory]
+    for tensor in tensors:
+        if not (getattr(tensor, "is_cuda", False) or hasattr(tensor, "__cuda_array_interface__")):
+            raise Unsupported(
+                f"cannot attach this {type(tensor).__name__}; use kvd_client.SharedMemory or a CUDA tensor"
+            )
     try:
-        from .cuda import CudaExport
+        from .cuda import CudaExport, VmmExport
     except ImportError as error:
         raise Unsupported(f"attaching a CUDA tensor needs the package cuda-bindings ({error})") from None
-    return CudaExport(memory)
+    return VmmExport(tensors) if isinstance(memory, VmmTensors) else CudaExport(memory)

@@ -1,4 +1,4 @@
-"""Host memory that the daemon can map."""
+"""Memory that the daemon can map."""
 
 import ctypes
 import errno
@@ -6,6 +6,7 @@ import fcntl
 import mmap
 import os
 import weakref
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Self
 
@@ -49,6 +50,18 @@ class SharedMemory:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class VmmTensors:
+    """Contiguous CUDA tensors in memory from `cuMemCreate`, which reaches the daemon as file descriptors.
+
+    Together they count as one memory that starts at the lowest address. It may have gaps between layers.
+    """
+
+    def __init__(self, tensors: Iterable[object]) -> None:
+        self.tensors = list(tensors)
+        if not self.tensors:
+            raise BadRequest("VmmTensors needs at least one tensor")
 
 
 def populate(mapping: mmap.mmap, start: int, nbytes: int) -> None:

@@ -12,13 +12,15 @@ from .events import Change
 from .layout import MAX_SEGMENTS, Layout, Namespace
 
 OLDEST_VERSION = 1
-NEWEST_VERSION = 1
+NEWEST_VERSION = 2
+VMM_VERSION = 2  # the first with VmmMemory
 
 MAX_MESSAGE = 32 << 20
 MAX_LIFELINE_MESSAGE = 64 << 10
 MAX_BLOCKS = 1 << 17  # two million tokens, in blocks of 16
 MAX_GROUPS = 64
 MAX_NOTE = 64 << 10  # a block's tokens and extra keys, encoded; with more it is not announced
+MAX_ALLOCATIONS = 253  # the most descriptors that Linux passes with one message
 IPC_HANDLE_BYTES = 64
 
 Id = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
@@ -64,7 +66,36 @@ class CudaMemory(Message, frozen=True):
     uid: int | None = None
 
 
-Memory = HostMemory | CudaMemory
+class Allocation(Struct, frozen=True, array_like=True):
+    """One physical allocation, mapped `start` bytes after the first one."""
+
+    start: Annotated[int, Meta(ge=0, le=1 << 46)]
+    nbytes: Annotated[int, Meta(ge=1, le=1 << 46)]
+
+    @property
+    def end(self) -> int:
+        return self.start + self.nbytes
+
+
+class VmmMemory(Message, frozen=True):
+    """`nbytes` at `offset` from the first allocation, with gaps where there is no allocation.
+
+    A descriptor for each allocation travels beside the message. The rest is as in `CudaMemory`.
+    """
+
+    gpu: Annotated[str, Meta(max_length=64)]
+    allocations: Annotated[list[Allocation], Meta(min_length=1, max_length=MAX_ALLOCATIONS)]
+    offset: Id
+    nbytes: Annotated[int, Meta(ge=1)]
+    probe: IpcHandle
+    pid: int
+    shm_device: int
+    free_bytes: Id
+    uid: int
+
+
+GpuMemory = CudaMemory | VmmMemory
+Memory = HostMemory | GpuMemory
 
 
 class Attach(Message, frozen=True):
@@ -79,6 +110,7 @@ class Attach(Message, frozen=True):
 
 class Detach(Message, frozen=True):
     attachment: Id
+    returning: bool = False  # the daemon keeps its context and the pool's pinning until the session ends
 
 
 class Want(Struct, frozen=True):

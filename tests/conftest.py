@@ -13,7 +13,7 @@ from kvd.cluster.secret import Secret  # noqa: E402
 
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m gpu` must work on a machine without torch, vLLM or Hypothesis."""
-    wanted = collection_path.name in ("devices", "test_conformance.py")
+    wanted = collection_path.name in ("devices", "test_conformance.py", "test_vmm.py")
     return (config.option.markexpr == "gpu" and not wanted) or None
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from kvd_client.errors import TransferFailed
 
@@ -20,7 +21,7 @@ class Mapping(ABC):
     ) -> asyncio.Future[None]:
         """The future is done, well or badly, only when the copy has ended.
 
-        Copies in one direction end in the order in which their fences were seen to fire, `urgent` ones first.
+        Stores end in the order in which their fences were seen to fire, `urgent` ones first.
         """
 
     @abstractmethod
@@ -30,6 +31,10 @@ class Mapping(ABC):
     def cancel(self) -> None:
         """Fails every copy at its next batch."""
         self.cancelled = True
+
+    def hold_device(self) -> Callable[[], None]:
+        """Keeps the device ready for copies after `close`, until the result is called."""
+        return lambda: None
 
     def check(self) -> None:
         if self.cancelled:

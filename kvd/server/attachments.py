@@ -39,6 +39,7 @@ class Attachments:
         return (each for session in self._sessions for each in session.attachments.values())
 
     def attach(self, session: Session, request: wire.Attach, fds: list[int]) -> Awaitable[wire.Done]:
+        """Takes the descriptors out of `fds`, unless it raises."""
         if len(session.attachments) + session.changing >= limits.ATTACHMENTS:
             raise Overloaded(f"this client has {limits.ATTACHMENTS} attachments, which is the limit; close some")
         needed = max(layout.nbytes for layout in as_segments(request.layouts))
@@ -46,16 +47,21 @@ class Attachments:
             raise BadRequest("give a Layout with at least one layer")
         if needed > request.memory.nbytes:
             raise BadRequest(f"the layout needs {needed} bytes, but the memory has {request.memory.nbytes}")
-        if isinstance(request.memory, wire.HostMemory) and len(fds) != 1:
-            raise Overloaded("no file descriptor came with the memory; is the daemon out of descriptors?")
-        fds = [os.dup(fd) for fd in fds]
+        if len(fds) != (expected := _descriptors_of(request.memory)):
+            raise Overloaded(
+                f"{len(fds)} of {expected} file descriptors came with the memory; is the daemon out of descriptors?"
+            )
+        owned = fds.copy()
+        fds.clear()
         session.changing += 1
-        return self._attach(session, request, fds)
+        return self._attach(session, request, owned)
 
-    def detach(self, session: Session, attachment_id: int) -> Answer:
+    def detach(self, session: Session, attachment_id: int, *, returning: bool = False) -> Answer:
         if attachment_id not in session.attachments:
             return wire.Done()
         attachment = session.attachments.pop(attachment_id)
+        if returning and attachment.mapping.device not in session.device_holds:
+            session.device_holds[attachment.mapping.device] = attachment.mapping.hold_device()
         attachment.mapping.cancel()
         self._node.announce()
         session.changing += 1
@@ -67,11 +73,13 @@ class Attachments:
                 if not isinstance(work := self.detach(session, attachment_id), wire.Message):
                     self._node.spawn(work)
             await self._node.news()
+        for release in session.device_holds.values():
+            release()
 
     async def _attach(self, session: Session, request: wire.Attach, fds: list[int]) -> wire.Done:
         try:
             namespace, share = Namespace.of(request.name, request.layouts, request.group), Share(request.layouts)
-            mapping = await self._map(request.memory, share, fds)
+            mapping = await self._map(request, share, fds)
             if request.attachment in session.attachments:
                 await mapping.close()
                 raise BadRequest(f"the attachment id {request.attachment} is in use")
@@ -102,15 +110,18 @@ class Attachments:
         if self.changed:
             self.changed([(each.engine.label, each.namespace.name) for each in self])
 
-    async def _map(self, memory: wire.Memory, share: Share, fds: list[int]) -> Mapping:
+    async def _map(self, request: wire.Attach, share: Share, fds: list[int]) -> Mapping:
+        memory = request.memory
         if isinstance(memory, wire.HostMemory):
             return await self._host.map(fds[0], memory.nbytes)
         try:
             module = await asyncio.to_thread(importlib.import_module, "kvd.devices.cuda.device")
         except ImportError as error:
-            raise AttachFailed(f"the daemon lacks CUDA support ({error}); install its cu12 or cu13 extra") from None
+            raise AttachFailed(
+                f"the daemon lacks CUDA support ({error}); install its cu12 or cu13 extra, where there is a C compiler"
+            ) from None
         self.cuda = self.cuda or module.CudaDevice(self._node.pool, self._node.settings)
-        return await self.cuda.map(memory, share)
+        return await self.cuda.map(memory, fds, request.layouts, share)
 
     async def _unmap(self, session: Session, attachment: Attachment) -> wire.Done:
         while attachment.jobs:
@@ -121,3 +132,9 @@ class Attachments:
         session.changing -= 1
         self._node.announce()
         return wire.Done()
+
+
+def _descriptors_of(memory: wire.Memory) -> int:
+    if isinstance(memory, wire.VmmMemory):
+        return len(memory.allocations)
+    return 1 if isinstance(memory, wire.HostMemory) else 0

@@ -133,7 +133,7 @@ class LocalServer:
             case wire.Release():
                 self.hits.release(request.hit)
             case wire.Detach():
-                return self.attachments.detach(session, request.attachment)
+                return self.attachments.detach(session, request.attachment, returning=request.returning)
             case wire.Status():
                 return wire.Report(self._status())
             case wire.Watch():
@@ -186,7 +186,7 @@ class LocalServer:
     def _on_lifeline(self, session: Session) -> bool:
         """False if there was nothing to read."""
         try:
-            data, fds, _, _ = socket.recv_fds(session.lifeline, wire.MAX_LIFELINE_MESSAGE, 1)
+            data, fds, _, _ = socket.recv_fds(session.lifeline, wire.MAX_LIFELINE_MESSAGE, wire.MAX_ALLOCATIONS)
         except BlockingIOError:
             return False
         except ConnectionError:

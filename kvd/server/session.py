@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvd_client.errors import BadRequest
@@ -30,6 +31,7 @@ class Session:
     pid: int
     routing_id: bytes = b""  # set by the greeting
     attachments: dict[int, Attachment] = field(default_factory=dict)
+    device_holds: dict[str, Callable[[], None]] = field(default_factory=dict)  # for a sleeping engine
     changing: int = 0  # attachments being mapped or unmapped
     attaching: int = 0
     waiting: list[list[bytes]] = field(default_factory=list)  # requests sent behind an attach

@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvd.devices import numa
-from kvd.devices.cuda import plan
+from kvd.devices.cuda import _loop
 
 MAX_PITCH = 6
+CHUNK_BYTES = 16
 
 
 def moves(rectangles):
@@ -21,28 +22,25 @@ def moves(rectangles):
 
 @st.composite
 def neighbours(draw):
-    """Rectangles that often continue the one before, each with its chunk."""
-    result, source, destination, chunk = [], 0, 1000, 0
+    """Rectangles that often continue the one before."""
+    result, source, destination = [], 0, 1000
     for _ in range(draw(st.integers(1, 8))):
         if not result or draw(st.booleans()):
             width = draw(st.integers(1, 3))
             pitches = [width + draw(st.sampled_from([0, 0, 1, 9])) for _ in range(2)]
         rows = draw(st.integers(1, 3))
-        result.append([source, destination, width, rows, *pitches, chunk])
+        result.append([source, destination, width, rows, *pitches])
         source += rows * pitches[0] + draw(st.sampled_from([0, 0, 5]))
         destination += rows * pitches[1]
-        chunk += draw(st.sampled_from([0, 0, 1]))
     return np.array(result)
 
 
 @given(neighbours())
-def test_plan_moves_the_same_bytes_within_the_pitch_and_chunk_limits(table):
-    descriptors, chunks = table[:, :6], table[:, 6]
-    rectangles, runs = plan.split(plan.merge(descriptors, chunks), MAX_PITCH)
-    copies = [*rectangles.tolist(), *([*run, 1, 0, 0] for run in runs.tolist())]
+def test_plan_moves_the_same_bytes_within_the_pitch_and_chunk_limits(descriptors):
+    copies = _loop.plan_store(descriptors, MAX_PITCH, CHUNK_BYTES)
     assert moves(copies) == moves(descriptors.tolist())
-    assert (rectangles[:, 4:] <= MAX_PITCH).all()
-    chunk_of = {move: chunk for row, chunk in zip(descriptors.tolist(), chunks, strict=True) for move in moves([row])}
+    assert all(max(pitches) <= MAX_PITCH for _, _, _, rows, *pitches in copies if rows > 1)
+    chunk_of = {move: row[1] // CHUNK_BYTES for row in descriptors.tolist() for move in moves([row])}
     assert all(len({chunk_of[move] for move in moves([copy])}) == 1 for copy in copies)
 
 

@@ -79,6 +79,11 @@ class Device:
     def rank(self, daemon, *arguments, **keywords):
         return self._stack.enter_context((Rank if self.kind == "host" else GpuRank)(daemon, *arguments, **keywords))
 
+    def vmm_rank(self, daemon, *arguments, **keywords):
+        from .vmm_memory import VmmRank
+
+        return self._stack.enter_context(VmmRank(daemon, *arguments, **keywords))
+
     def worker(self, daemon, script):
         """A rank named `engine` in a process of its own, which has run `script` and then waits to be killed."""
         preamble = f"""

@@ -40,8 +40,11 @@ def _gpu(device: object) -> Finding:
 
 
 def _cupy(driver: int) -> Finding:
-    from ...devices.cuda.kernel import compile_for
-
+    try:
+        from ...devices.cuda.kernel import compile_for
+    except ImportError as error:
+        fix = "install a C compiler and Python's headers, and then kvd again"
+        return Finding(FAIL, "gpu", f"kvd was built without its copy loop ({error})", fix)
     try:
         import cupy
 

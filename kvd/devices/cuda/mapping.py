@@ -2,20 +2,20 @@
 
 import asyncio
 import os
-import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 
 from kvd_client.driver import CudaError, call, cu, current, handle_from
-from kvd_client.errors import AttachFailed, BadRequest
+from kvd_client.errors import AttachFailed
 from kvd_client.paths import shm_device
-from kvd_client.wire import CudaMemory
+from kvd_client.wire import CudaMemory, GpuMemory
 
 from ...errors import die
 from ...settings import Settings
+from .. import pool
 from ..mapping import Mapping
-from ..rectangles import DESTINATION, SOURCE, Descriptors, Direction, Share, batches
-from .copier import BATCH_BYTES, Job
+from ..rectangles import Descriptors, Direction, Share
+from . import _loop, imports
 from .gpu import Gpu
 
 
@@ -25,74 +25,78 @@ class CudaMapping(Mapping):
     def __init__(
         self,
         gpu: Gpu,
-        memory: CudaMemory,
+        memory: GpuMemory,
+        fds: Sequence[int],
         share: Share,
         pool_address: int,
         settings: Settings,
-        closed: Callable[[], None],
+        leave: Callable[[], None],
     ) -> None:
-        """Blocks."""
+        """Blocks. `leave` gives up one use of the GPU, and the mapping has one until it is closed."""
         self.device = gpu.name
         self._gpu = gpu
-        self._handle = memory.handle
-        self._pool_address = pool_address
         self._fence_timeout = settings.fence_timeout
-        self._closed = closed
-        self._events: dict[bytes, object] = {}
-        self._way = gpu.method(settings.cuda_copy, share.block)
-        self.method = self._way.name
-        try:
-            base, nbytes = gpu.open(memory.handle)
-        except CudaError as error:
-            raise AttachFailed(f"cannot open the engine's GPU memory ({error}). {_likely_cause(memory)}") from None
-        self._address = base + memory.offset
-        try:
-            if memory.offset + memory.nbytes > nbytes:
-                raise BadRequest(f"the allocation has {nbytes} bytes, not {memory.offset + memory.nbytes}")
-            with current(gpu.context):
-                self._event(memory.probe)
-        except (BadRequest, CudaError) as error:
-            self._close()
-            if isinstance(error, BadRequest):
-                raise
-            raise AttachFailed(f"cannot open the engine's fence ({error}). {_likely_cause(memory)}") from None
+        self._leave = leave
+        # CUDA does not promise that a 2D copy can step over the gaps between allocations.
+        has_gaps = not isinstance(memory, CudaMemory) and len(memory.allocations) > 1
+        max_pitch = 0 if has_gaps else gpu.max_pitch
+        kernel = gpu.kernel_for(settings.cuda_copy, share.block, max_pitch)
+        self.method = "kernel" if kernel else "engines"
+        with current(gpu.context), ExitStack() as undo:
+            self._memory = _open_memory(gpu, memory, fds)
+            undo.callback(self._memory.close)
+            probe = _open_probe(memory)
+            undo.pop_all()
+        self._native = _loop.new_mapping(
+            self._memory.address, pool_address, pool.CHUNK_BYTES, max_pitch, kernel, memory.probe, probe
+        )
 
     def copy(
         self, direction: Direction, descriptors: Descriptors, fence: bytes | None, urgent: bool
     ) -> asyncio.Future[None]:
         assert fence
-        loading = direction is Direction.LOAD
-        descriptors[:, DESTINATION if loading else SOURCE] += self._address
-        descriptors[:, SOURCE if loading else DESTINATION] += self._pool_address
-        future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        work, deadline = batches(descriptors, BATCH_BYTES), time.monotonic() + self._fence_timeout
-        self._gpu.copier.submit(
-            Job(self, direction, work, self._way.enqueue, lambda: self._event(fence), deadline, future, urgent)
-        )
-        return future
+        return self._gpu.copier.submit(self, self._native, direction, descriptors, fence, self._fence_timeout, urgent)
+
+    def cancel(self) -> None:
+        super().cancel()
+        self._gpu.copier.cancel(self._native)
+
+    def hold_device(self) -> Callable[[], None]:
+        self._gpu.users += 1
+        return self._leave
 
     async def close(self) -> None:
         await asyncio.to_thread(self._close)
-        self._closed()
-
-    def _event(self, handle: bytes) -> object:
-        """Clients reuse their events, so each is opened once."""
-        if handle not in self._events:
-            self._events[handle] = call("cuIpcOpenEventHandle", handle_from(cu.CUipcEventHandle, handle))
-        return self._events[handle]
+        self._leave()
 
     def _close(self) -> None:
         try:
             with current(self._gpu.context):
-                for event in self._events.values():
+                for event in _loop.fences(self._native):
                     with suppress(CudaError):  # its owner may be dead
-                        call("cuEventDestroy", event)
-            self._gpu.close(self._handle)
+                        call("cuEventDestroy", cu.CUevent(event))
+                self._memory.close()
         except CudaError as error:
             die(f"an engine's memory on {self.device} cannot be closed, so it stays allocated ({error})")
 
 
-def _likely_cause(memory: CudaMemory) -> str:
+def _open_memory(gpu: Gpu, memory: GpuMemory, fds: Sequence[int]) -> imports.OpenMemory:
+    try:
+        if isinstance(memory, CudaMemory):
+            return gpu.ipc_imports.open(memory)
+        return imports.open_vmm(memory, fds, int(gpu.device))
+    except CudaError as error:
+        raise AttachFailed(f"cannot open the engine's GPU memory ({error}). {_likely_cause(memory)}") from None
+
+
+def _open_probe(memory: GpuMemory) -> int:
+    try:
+        return int(call("cuIpcOpenEventHandle", handle_from(cu.CUipcEventHandle, memory.probe)))
+    except CudaError as error:
+        raise AttachFailed(f"cannot open the engine's fence ({error}). {_likely_cause(memory)}") from None
+
+
+def _likely_cause(memory: GpuMemory) -> str:
     causes = []
     if memory.pid == os.getpid():
         causes.append(

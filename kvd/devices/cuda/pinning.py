@@ -5,21 +5,22 @@ while any GPU is in use, and passes to another context when its own is about to 
 """
 
 import mmap
-import threading
+import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from kvd_client.driver import CudaError, call, cu, current
 
 from ..pool import Pool
+from .copier import Copier
+
+_SECONDS_BETWEEN_CHUNKS = 0.02  # for the copies that have queued up
 
 
 class Pinning:
     def __init__(self, pool: Pool) -> None:
         self.context: object | None = None
         self._pool = pool
-        self._turn = threading.Condition()
-        self._batches = 0  # queued on any GPU
-        self._moving = False
 
     def pin(self, context: object) -> None:
         try:
@@ -33,30 +34,17 @@ class Pinning:
         self._unregister_all(self.context)
         self.context = None
 
-    def move_to(self, context: object) -> None:
-        """One chunk at a time, so that the other GPUs' copies pause only briefly."""
+    def move_to(self, context: object, copiers: Sequence[Copier]) -> None:
+        """One chunk at a time, so that the copies of the GPUs that stay pause only briefly."""
         for chunk in range(len(self._pool.chunks)):
-            with self._turn:
-                self._moving = True
-                self._turn.wait_for(lambda: not self._batches)
+            for copier in copiers:
+                copier.pause()
             self._unregister(self.context, chunk)
             self._register(context, chunk)
-            with self._turn:
-                self._moving = False
-                self._turn.wait(0.02)  # for the copies that have queued up
+            for copier in copiers:
+                copier.resume()
+            time.sleep(_SECONDS_BETWEEN_CHUNKS)
         self.context = context
-
-    def begin_batch(self) -> bool:
-        """False while a chunk is between contexts."""
-        with self._turn:
-            self._batches += not self._moving
-            return not self._moving
-
-    def end_batch(self) -> None:
-        with self._turn:
-            self._batches -= 1
-            if self._moving:
-                self._turn.notify()
 
     def _register(self, context: object, chunk: int) -> None:
         start, end = self._pool.chunks[chunk]

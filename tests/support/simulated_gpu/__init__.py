@@ -6,6 +6,7 @@ is written to `violations`. A test injects a fault by writing an error's name to
 
 Each kind of call first goes to the real library, which checks the arguments and only then finds that
 there is no driver. The copy kernel is compiled by the real NVRTC, and its source is run on the CPU.
+The native copy loop gets the same functions, through C function pointers.
 """
 
 import ctypes
@@ -15,17 +16,24 @@ from contextlib import suppress
 
 from cuda.bindings import driver as cu
 
+import kvd_client.driver
+
 from .driver import Driver
+from .native import EntryPoints, status_code
 
 
 def as_tensor(memory):
-    """A torch tensor over a `GpuMemory`. It and its views say that they are on a GPU."""
+    return tensor_at(memory.address, len(memory.host))
+
+
+def tensor_at(address, nbytes):
+    """A torch tensor over GPU memory. It and its views say that they are on a GPU."""
     import torch
 
     class SimulatedTensor(torch.Tensor):
         is_cuda = True
 
-    raw = (ctypes.c_char * len(memory.host)).from_address(memory.address)
+    raw = (ctypes.c_char * nbytes).from_address(address)
     return torch.frombuffer(raw, dtype=torch.int8).as_subclass(SimulatedTensor)
 
 
@@ -65,9 +73,7 @@ def install(set_attribute):
             status, value = driver.invoke(name, *arguments)
             values = [None] * count if value is None else value if isinstance(value, tuple) else [value]
             assert len(values) == count or name == "cuMemcpyBatchAsync", f"{name} returns {count} values"
-            return getattr(cu.CUresult, "CUDA_SUCCESS" if status == "SUCCESS" else f"CUDA_ERROR_{status}"), *values[
-                :count
-            ]
+            return status_code(status), *values[:count]
 
         return function
 
@@ -83,13 +89,9 @@ def install(set_attribute):
 
         return function
 
-    set_attribute(cupy.cuda.driver, "CUDADriverError", DriverError)
-    in_cupy = {
-        "cuModuleLoadData": "moduleLoadData",
-        "cuModuleGetFunction": "moduleGetFunction",
-        "cuLaunchKernel": "launchKernel",
-    }
-    for name in filter(lambda name: name.startswith("cu") and hasattr(cu, name), vars(Driver)):
+    set_attribute(kvd_client.driver, "entry_point", EntryPoints(driver))
+    in_cupy = {"cuModuleLoadData": "moduleLoadData", "cuModuleGetFunction": "moduleGetFunction"}
+    for name in filter(lambda name: name.startswith("cu") and hasattr(cu, name), dir(Driver)):
         if name in in_cupy:
             set_attribute(
                 cupy.cuda.driver, in_cupy[name], _checked(getattr(cupy.cuda.driver, in_cupy[name]), as_cupy(name))

@@ -11,7 +11,8 @@ import time
 import numpy as np
 from cuda.bindings import driver as cu
 
-from .machine import Context, Event, Machine, Refused, Region, Stream, require
+from .machine import Context, Event, Refused, Region, Stream, require
+from .vmm import VirtualMemory
 
 MAX_PITCH = 1 << 20  # a real GPU's is 2 GiB
 TOTAL_BYTES, CONTEXT_BYTES = 8 << 30, 300 << 20
@@ -38,7 +39,7 @@ extern "C" void launch(unsigned x, unsigned y, unsigned threads, Batch *batch) {
 """
 
 
-class Driver(Machine):
+class Driver(VirtualMemory):
     # Devices and contexts
 
     def cuInit(self, flags):
@@ -131,10 +132,14 @@ class Driver(Machine):
         self._remove(address, "pinned")
 
     def cuPointerGetAttribute(self, attribute, address):
-        require(attribute.name == "CU_POINTER_ATTRIBUTE_CONTEXT", "NOT_SUPPORTED", "not simulated")
         for each in self.regions:
             if each.start <= int(address) < each.start + each.size:
-                return cu.CUcontext(self.primary[each.context.device])
+                return {
+                    "CU_POINTER_ATTRIBUTE_CONTEXT": cu.CUcontext(
+                        0 if each.is_vmm else self.primary[each.context.device]
+                    ),
+                    "CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL": self.devices.index(each.context.device),
+                }[attribute.name]
         raise Refused("INVALID_VALUE")
 
     def cuMemGetAddressRange(self, address):
@@ -211,6 +216,7 @@ class Driver(Machine):
         require(len(destinations) == len(sources) == len(sizes) == count, "INVALID_VALUE", "lengths differ")
         require(firsts[0] == 0 and attribute_count == len(attributes) <= count, "INVALID_VALUE", "bad attributes")
         require(all(int(each.srcAccessOrder) for each in attributes), "INVALID_VALUE", "no srcAccessOrder")
+        require(not any(each.flags for each in attributes), "INVALID_VALUE", "unknown flags")
         ends = zip(map(int, sources), map(int, destinations), sizes, strict=True)
         self._copy(stream, [(source, destination, size, 1, size, size) for source, destination, size in ends])
         return 0
@@ -223,6 +229,7 @@ class Driver(Machine):
             require(
                 (self._region(ends[-1], 1, self.context).kind == "pinned") == on_host, "INVALID_VALUE", "wrong type"
             )
+        require(not (copy.srcXInBytes or copy.srcY or copy.dstXInBytes or copy.dstY), "NOT_SUPPORTED", "not simulated")
         require(all(copy.WidthInBytes <= pitch <= MAX_PITCH for pitch in pitches), "INVALID_VALUE", "a bad pitch")
         self._copy(stream, [(*ends, copy.WidthInBytes, copy.Height, *pitches)])
 
@@ -235,7 +242,7 @@ class Driver(Machine):
         return self._keep((self.context, _kernel_on_cpu(self.directory)))
 
     def cuLaunchKernel(self, function, x, y, z, threads, threads_y, threads_z, shared, stream, parameters, extra):
-        from kvd.devices.cuda.kernel import BATCH
+        from kvd.devices.cuda.kernel import KERNEL_RECTANGLES as BATCH
 
         context, library = self.objects[function]
         require(context is self.context, "INVALID_HANDLE", "a kernel of another context")
@@ -243,12 +250,18 @@ class Driver(Machine):
         require(shape_fits and BATCH * 48 <= 4096, "INVALID_VALUE", "a bad launch")
         batch = ctypes.string_at(ctypes.c_void_p.from_address(parameters).value, BATCH * 48)
         rectangles = np.frombuffer(batch, np.int64).reshape(-1, 6)[:x].tolist()
+        if self.reservations:  # unlike a 2D copy, a kernel touches only the rows, and so may step over gaps
+            rectangles = [
+                (source + row * source_pitch, destination + row * destination_pitch, width, 1, width, width)
+                for source, destination, width, rows, source_pitch, destination_pitch in rectangles
+                for row in range(rows)
+            ]
         self._enqueue(stream, rectangles, lambda: library.launch(x, y, threads, batch))
 
 
 @functools.cache
 def _kernel_on_cpu(directory):
-    from kvd.devices.cuda.kernel import BATCH, SOURCE
+    from kvd.devices.cuda.kernel import KERNEL_RECTANGLES, SOURCE
 
     library = directory / f"kernel-{os.getpid()}.so"
     flags = [
@@ -257,7 +270,7 @@ def _kernel_on_cpu(directory):
         "-fsanitize-undefined-trap-on-error",
         "-shared",
         "-fPIC",
-        f"-DBATCH={BATCH}",
+        f"-DBATCH={KERNEL_RECTANGLES}",
     ]
     subprocess.run(["g++", *flags, "-xc++", "-", "-o", library], input=_KERNEL_ON_CPU % SOURCE, text=True, check=True)
     return ctypes.CDLL(str(library))

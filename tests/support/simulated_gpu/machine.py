@@ -50,6 +50,7 @@ class Region:
     backing: object = None
     name: str = ""
     portable: bool = False
+    is_vmm: bool = False
 
 
 @dataclass(eq=False)
@@ -106,7 +107,7 @@ class Machine:
                 self.report(error, name)
             return error.args[0], None
         finally:
-            if re.match("cuDevicePrimaryCtx|cuIpc|cuMemHost|cuMemcpy|cuLaunch", name):
+            if re.match("cuDevicePrimaryCtx|cuIpc|cuMemHost|cuMemSetAccess|cuMemUnmap|cuMemcpy|cuLaunch", name):
                 self._publish()
 
     def report(self, error, name="a stream"):
@@ -156,7 +157,10 @@ class Machine:
     def _region(self, address, size, context):
         for each in list(self.regions):
             if each.start <= address < each.start + each.size:
-                require(address + size <= each.start + each.size, "INVALID_VALUE", "a copy leaves its registration")
+                beyond = address + size - (each.start + each.size)
+                if beyond > 0:  # only adjacent VMM allocations count as one memory
+                    continues = each.is_vmm and self._region(each.start + each.size, beyond, context).is_vmm
+                    require(continues, "INVALID_VALUE", "a copy leaves its registration")
                 require(each.context is context or each.portable, "INVALID_VALUE", "memory of another context")
                 return each
         raise Violation("INVALID_VALUE", "memory that is unpinned, closed or unknown")

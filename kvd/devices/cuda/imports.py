@@ -1,0 +1,106 @@
+"""Opens an engine's GPU memory in the daemon, from a classic IPC handle or from descriptors.
+
+Everything here blocks, and needs the GPU's context to be current.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvd_client import wire
+from kvd_client.driver import CudaError, call, cu, handle_from
+from kvd_client.errors import BadRequest
+from kvd_client.layout import Layout
+
+
+class OpenMemory(NamedTuple):
+    address: int
+    close: Callable[[], None]
+
+
+@dataclass
+class _IpcAllocation:
+    address: int
+    nbytes: int
+    users: int = 0
+
+
+class IpcImports:
+    """A context can open a handle only once, so the attachments of one allocation share it."""
+
+    def __init__(self) -> None:
+        self._allocations: dict[bytes, _IpcAllocation] = {}
+        self._lock = threading.Lock()
+
+    def open(self, memory: wire.CudaMemory) -> OpenMemory:
+        with self._lock:
+            if memory.handle not in self._allocations:
+                self._allocations[memory.handle] = _open_handle(memory.handle)
+            allocation = self._allocations[memory.handle]
+            allocation.users += 1
+        end = memory.offset + memory.nbytes
+        if end > allocation.nbytes:
+            self._close(memory.handle)
+            raise BadRequest(f"the allocation has {allocation.nbytes} bytes, not {end}")
+        return OpenMemory(allocation.address + memory.offset, lambda: self._close(memory.handle))
+
+    def _close(self, handle: bytes) -> None:
+        with self._lock:
+            self._allocations[handle].users -= 1
+            if not self._allocations[handle].users:
+                call("cuIpcCloseMemHandle", self._allocations.pop(handle).address)
+
+
+def _open_handle(handle: bytes) -> _IpcAllocation:
+    flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.value  # the only value allowed
+    address = int(call("cuIpcOpenMemHandle", handle_from(cu.CUipcMemHandle, handle), flags))
+    try:
+        _, nbytes = call("cuMemGetAddressRange", address)
+    except CudaError:
+        call("cuIpcCloseMemHandle", address)
+        raise
+    return _IpcAllocation(address, nbytes)
+
+
+def open_vmm(memory: wire.VmmMemory, fds: Sequence[int], device: int) -> OpenMemory:
+    """Maps the allocations as far apart as the engine has them, so that its strides hold here."""
+    access = cu.CUmemAccessDesc()
+    access.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    access.location.id = device
+    access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    by_descriptor = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+    span = memory.allocations[-1].end
+    with ExitStack() as undo:
+        base = int(call("cuMemAddressReserve", span, 0, 0, 0))
+        undo.callback(call, "cuMemAddressFree", base, span)
+        for allocation, fd in zip(memory.allocations, fds, strict=True):
+            address = base + allocation.start
+            handle = call("cuMemImportFromShareableHandle", fd, by_descriptor)
+            try:
+                call("cuMemMap", address, allocation.nbytes, 0, handle, 0)
+                undo.callback(call, "cuMemUnmap", address, allocation.nbytes)
+            finally:
+                call("cuMemRelease", handle)  # the mapping keeps the memory
+            call("cuMemSetAccess", address, allocation.nbytes, [access], 1)
+        return OpenMemory(base + memory.offset, undo.pop_all().close)
+
+
+def require_mapped(memory: wire.VmmMemory, layouts: Sequence[Layout]) -> None:
+    """A copy into a gap between allocations would ruin the context, for every engine on the GPU."""
+    stretches: list[range] = []
+    for allocation in memory.allocations:
+        start = allocation.start
+        if stretches and start < stretches[-1].stop:
+            raise BadRequest("the allocations overlap or are out of order")
+        if stretches and start == stretches[-1].stop:
+            start = stretches.pop().start
+        stretches.append(range(start, allocation.end))
+    for layout in layouts:
+        layer_bytes = layout.nbytes - layout.offset - (layout.layers - 1) * layout.layer_stride
+        for layer in range(layout.layers):
+            first = memory.offset + layout.offset + layer * layout.layer_stride
+            last = first + layer_bytes - 1
+            if not any(first in stretch and last in stretch for stretch in stretches):
+                raise BadRequest(f"layer {layer} of the layout reaches outside the memory's tensors")
