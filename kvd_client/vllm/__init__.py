@@ -24,9 +24,9 @@ def register() -> None:
 def __getattr__(name: str) -> object:
     if name != "KvdConnector":
         raise AttributeError(name)
-    from .support import check_internals
+    from .compat import check_release
 
-    check_internals()  # first, since the connector's own imports would fail less clearly
+    check_release()  # first, since the connector's own imports would fail less clearly
     from .connector import KvdConnector
 
     return KvdConnector

@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 from vllm.distributed import kv_events
-from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_convert_block_hash, to_event_extra_keys
 
 from ..client import Client
 from ..events import BlockRemoved, BlockStored, Change
 from ..futures import Future
 from ..wire import About, Changes
+from . import compat
 from .metadata import StorePart
 
 _BATCH_BLOCKS = 512
@@ -24,22 +24,21 @@ def describe(part: StorePart, request: Any, block_tokens: int, about: About) -> 
     start, stop = part.start * block_tokens, (part.start + len(part.hashes)) * block_tokens
     extra_keys, media = [], 0
     for first in range(start, stop, block_tokens):
-        keys, media = generate_block_hash_extra_keys(request, first, first + block_tokens, media)
+        keys, media = compat.extra_keys(request, first, first + block_tokens, media)
         extra_keys.append(keys)
-    said = to_event_extra_keys(extra_keys) if any(extra_keys) else None
+    said = compat.event_extra_keys(extra_keys) if any(extra_keys) else None
     return part._replace(tokens=request.all_token_ids[start:stop], extra_keys=said, about=about)
 
 
 class Announcements:
     def __init__(self, client: Client, block_pool: Any) -> None:
         self._client = client
-        self._block_pool = block_pool
-        self._hash_map = block_pool.cached_block_hash_to_block
         self._told: dict[tuple[int | None, str, bytes], None] = {}  # group, medium and hash, parents first
         self._watch: Future[Changes] | None = None  # None while what was told is being withdrawn
         self._watched: tuple[int | None, bytes] = None, b""  # boot id and scope
         self._promised_until = float("inf")  # until the first step, however long the engine takes to start
         self._linger_until = self._stepped = 0.0
+        compat.after_local_reset(block_pool, self._start_over)
 
     @property
     def needs_steps(self) -> bool:
@@ -53,9 +52,6 @@ class Announcements:
         self._linger_until = time.monotonic() + _LINGER
 
     def take(self, namespace: str, scope: bytes) -> list[Any]:
-        if self._hash_map is not (hash_map := self._block_pool.cached_block_hash_to_block):
-            # vLLM has reset its own cache, and its AllBlocksCleared has wiped every tier in the router.
-            self._hash_map, self._told, self._watch = hash_map, {}, None
         self._stepped = time.monotonic()
         self._promised_until = min(self._promised_until, self._stepped + _PATIENCE)
         watch, wanted = self._watch, (self._client.boot, scope)
@@ -72,6 +68,11 @@ class Announcements:
             self._watched = wanted
             self._ask(namespace, scope, fresh=True, soon=True)
         return [_for_vllm(event) for event in events]
+
+    def _start_over(self) -> None:
+        """vLLM has reset its own cache, and its AllBlocksCleared wipes every tier in the router."""
+        self._told = {}
+        self._watch = None
 
     def _ask(self, namespace: str, scope: bytes, *, fresh: bool, soon: bool) -> None:
         self._watch = self._client.watch(namespace, scope=scope, fresh=fresh)
@@ -98,8 +99,8 @@ class Announcements:
 
 
 def _for_vllm(event: Change) -> Any:
-    fields = msgspec.structs.asdict(event) | {"block_hashes": list(map(maybe_convert_block_hash, event.block_hashes))}
+    fields = msgspec.structs.asdict(event) | {"block_hashes": list(map(compat.event_hash, event.block_hashes))}
     if isinstance(event, BlockRemoved):
         return kv_events.BlockRemoved(**fields)
-    parent = event.parent_block_hash and maybe_convert_block_hash(event.parent_block_hash)
+    parent = event.parent_block_hash and compat.event_hash(event.parent_block_hash)
     return kv_events.BlockStored(**fields | {"parent_block_hash": parent})

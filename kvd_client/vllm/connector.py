@@ -1,6 +1,5 @@
 """vLLM's hooks, each passed on to the half that it belongs to."""
 
-import inspect
 import sys
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,9 +11,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
     SupportsHMA,
 )
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from . import groups, memory, namespace, options, pages, parallel, register, support
+from . import compat, groups, memory, namespace, options, pages, parallel, register, support
 from .log import log
 from .metadata import Jobs, Outcomes
 from .scheduler import SchedulerHalf
@@ -30,10 +28,11 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        support.check_config(vllm_config)
-        support.check_cache(kv_cache_config)
-        self._outer = _multi_connectors_config()
+        self._outer = compat.multi_connector_config()
         self._options = options.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        support.check_config(vllm_config)
+        support.check_allocator(vllm_config, self._options)
+        support.check_cache(vllm_config, kv_cache_config)
         if self._options.handoff is None:  # two connectors cannot both answer with kv_transfer_params
             self._options = replace(self._options, handoff=not self._outer)
         # The scheduler reads the policy just after it has made its connector.
@@ -57,13 +56,24 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
         return None if vllm_config.model_config.use_mla else "LBHNC"
 
     @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        chosen = options.parse(kv_transfer_config.kv_connector_extra_config)
+        return compat.kv_cache_access(by_descriptor=chosen.gpu_export == "fd")
+
+    @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
         """vLLM asks only if it is on. False would stop the start too, but without the fix."""
-        support.refuse("sleep mode, whose memory CUDA IPC cannot export", "Remove --enable-sleep-mode")
+        support.check_sleep_mode(options.parse(kv_transfer_config.kv_connector_extra_config))
+        return True
 
     @property
     def requires_kv_delivery(self) -> bool:
         return False
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """A worker can tell of finished loads between steps, which shortens a hit's wait."""
+        return True
 
     def shutdown(self) -> None:
         for half in ("_scheduler", "_worker"):
@@ -86,8 +96,14 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
             name for name, value in identity.items() if any(each.get(name) != value for each in identities)
         ]:
             support.refuse(f"ranks that differ in {', '.join(differing)}", "Give all workers one environment")
-        shared = memory.share(next(iter(kv_caches.values()))) if kv_caches else None
+        shared = memory.share(kv_caches.values(), self._options.gpu_export) if kv_caches else None
         self._worker = WorkerHalf(self._options, shared, shares, identity, str(config.model_config.served_model_name))
+
+    def unregister_kv_caches(self) -> None:
+        self._worker.sleep()
+
+    def restore_kv_caches(self) -> None:
+        self._worker.wake()
 
     def bind_connector_metadata(self, connector_metadata: Jobs) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -139,7 +155,7 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
         loaded = self._scheduler.story(request.request_id).loaded
-        return {CacheHitSource("p2p" if source == "peer" else source): n for source, n in loaded.items() if n}
+        return {compat.hit_source(source): n for source, n in loaded.items() if n}
 
     def build_connector_meta(self, scheduler_output: Any) -> Jobs:
         blocks = scheduler_output.kv_connector_block_state
@@ -171,12 +187,3 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
     def reset_cache(self) -> bool:
         self._scheduler.reset()
         return True
-
-
-def _multi_connectors_config() -> Any:
-    """The engine's own `KVTransferConfig` if a MultiConnector is making this connector, which it gives only a copy."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_qualname == "MultiConnector.__init__":
-            return frame.f_locals["vllm_config"].kv_transfer_config
-    return None

@@ -12,11 +12,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
-
 from .. import tickets
 from ..client import Client
 from ..wire import MAX_BLOCKS, Want
+from . import compat, planner
 from .followed import Decode, Followed, Handoff, Prefill
 from .log import Throttled
 from .planner import Sizes
@@ -94,25 +93,23 @@ class Handoffs:
 
     def _handoff_of(self, request: Any) -> Handoff | None:
         sizes, length = self._sizes, request.num_prompt_tokens
-        tokens = length - sizes.held_back
-        if not 0 < tokens <= MAX_BLOCKS * sizes.block_tokens or request.resumable or request.skip_reading_prefix_cache:
+        tokens = planner.handoff_tokens(sizes, length)
+        if not 0 < tokens <= MAX_BLOCKS * sizes.block_tokens or request.resumable or not compat.may_load(request):
             return None
         if sizes.has_states and any(
             each.mm_position.offset + each.mm_position.length > tokens for each in request.mm_features or ()
         ):
             return None
         hashed = len(request.block_hashes) * self._hash_tokens
-        extra_keys, _ = generate_block_hash_extra_keys(request, hashed, length, 0)
+        extra_keys, _ = compat.extra_keys(request, hashed, length)
         rest = repr([tokens, request.block_hashes[-1:], request.all_token_ids[hashed:length], extra_keys])
         return Handoff(tokens, b"tail" + hashlib.sha256(rest.encode(errors="replace")).digest())
 
     def _shorten(self, request: Any, tokens: int) -> None:
         """A state cannot be wound back, so the prefill stops where the decoder starts."""
-        for name in ("prompt_token_ids", "prompt_embeds", "prompt_is_token_ids"):
-            if (whole := getattr(request, name)) is not None:
-                setattr(request, name, whole[:tokens])
-        del request._all_token_ids[tokens:], request.block_hashes[tokens // self._hash_tokens :]
-        request.num_prompt_tokens, request.max_tokens = tokens, 1
+        hashes = max(0, tokens - self._sizes.hash_lookahead) // self._hash_tokens
+        compat.shorten_prompt(request, tokens, hashes)
+        request.max_tokens = 1
 
     @property
     def _hash_tokens(self) -> int:

@@ -1,30 +1,36 @@
 """Makes vLLM's KV allocation fit to attach. On a CPU that means moving it into shared memory."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
-from ..memory import SharedMemory
+from ..memory import SharedMemory, VmmTensors
+from . import compat
 from .support import refuse
 
 _moved: weakref.WeakKeyDictionary[Any, SharedMemory] = weakref.WeakKeyDictionary()
 
 
-def share(view: Any) -> object:
-    """The whole allocation behind `view`. If it moves, every view of it follows."""
+def share(views: Collection[Any], gpu_export: str = "ipc") -> object:
+    """All the memory behind the layers' `views`, from the lowest address on. If it moves, every view follows."""
+    view = next(iter(views))
     storage = view.untyped_storage()
     if view.is_cuda and not torch.version.hip:
-        return view.new_empty(0, dtype=torch.uint8).set_(storage)
+        return VmmTensors(map(_whole_storage, views)) if gpu_export == "fd" else _whole_storage(view)
     if view.device.type != "cpu":
         refuse(f"a KV cache on this {view.device.type} device: it needs an NVIDIA GPU or the CPU")
     if storage not in _moved:
         _moved[storage] = SharedMemory(storage.nbytes())
         shared = torch.frombuffer(_moved[storage].buffer, dtype=torch.uint8).untyped_storage()
         shared.copy_(storage)
-        storage._swap_data_ptr_(shared)
+        compat.swap_storages(storage, shared)
     return _moved[storage]
+
+
+def _whole_storage(view: Any) -> Any:
+    return view.new_empty(0, dtype=torch.uint8).set_(view.untyped_storage())
 
 
 class ShareAtOnce(torch.overrides.TorchFunctionMode):
@@ -39,5 +45,5 @@ class ShareAtOnce(torch.overrides.TorchFunctionMode):
     ) -> Any:
         result = function(*arguments, **keywords or {})
         if function is torch.zeros and result.nbytes == self._nbytes:
-            share(result)
+            share([result])
         return result

@@ -7,7 +7,7 @@ from typing import Any
 
 import vllm
 
-from . import parallel, weights
+from . import compat, parallel, weights
 from .log import log
 
 _NOT_IDENTITY = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
@@ -34,7 +34,7 @@ def _fields(config: Any, shares: list[parallel.Share], weights_id: str | None) -
     model_config, multimodal = _portable(model.hf_config.to_dict()), model.multimodal_config
     by_field = len(model_config) <= _MOST_CONFIG_FIELDS
     fields = {f"config.{name}"[:128]: each for name, each in model_config.items()} if by_field else {}
-    if drafter and drafter.use_eagle():
+    if drafter and drafter.method != "ngram":  # which keeps no KV
         draft = drafter.draft_model_config
         draft_weights = weights_id or weights.identify(draft, config.load_config)
         described = _text([drafter.method, draft_weights, _portable(draft.hf_config.to_dict()), draft.quantization])
@@ -42,6 +42,8 @@ def _fields(config: Any, shares: list[parallel.Share], weights_id: str | None) -
             -1
         ]  # the last stage builds it, and adds to its config
         fields["drafter_lookahead"] = config.num_prefill_lookahead_tokens
+    if lookahead := compat.hash_lookahead(config):
+        fields["hash_lookahead"] = lookahead
     seed = os.environ.get("PYTHONHASHSEED")
     return fields | {
         "config": None if by_field else model_config,

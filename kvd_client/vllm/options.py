@@ -1,7 +1,7 @@
 """`kv_connector_extra_config`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -19,6 +19,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     recompute: bool = True
     handoff: bool | None = None  # None: unless inside MultiConnector
     log_requests: bool = False
+    gpu_export: Literal["ipc", "fd"] = "ipc"
 
     def connect(self) -> Client:
         return Client(self.run_dir, timeout=self.copy_timeout, required=False)

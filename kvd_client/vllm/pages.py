@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from ..layout import Layout
-from .support import refuse, spec_of
+from .compat import spec_of
+from .support import refuse
 
 _WHOLE_HEADS = ("NONE", "FP8_PER_TENSOR")  # other modes keep scales apart from their heads
 _HEAD_MAJOR = ("LBHNC", "LHBNC", "BLHNC", "BHLNC")
@@ -25,30 +28,64 @@ class Pages(NamedTuple):
 
 
 def pages_of(cache_config: Any, views: Mapping[str, Any]) -> list[Pages]:
-    """Read from the tensors that vLLM really made, and checked against its config."""
-    result, base = [], next((view.untyped_storage().data_ptr() for view in views.values()), 0)
+    """Read from the tensors that vLLM really made, and checked against its config.
+
+    Offsets count from the lowest storage. vLLM's extensible cache has a storage for each layer, and
+    describes each layer on its own. Those are joined again, so that an entry is the same either way.
+    """
+    storages = {view.untyped_storage().data_ptr() for view in views.values()}
+    result: list[Pages] = []
     for placed in cache_config.kv_cache_tensors:
-        number, group = next(
-            each for each in enumerate(cache_config.kv_cache_groups) if placed.layers[0] in each[1].layer_names
-        )
-        spec, view = spec_of(group, placed.layers[0]), views[placed.layers[0]]
-        for position, name in enumerate(placed.layers):
-            start = base + placed.offset + position * placed.layer_stride
-            if views[name].data_ptr() != start or views[name].stride() != view.stride():
-                refuse(f"the placement of layer {name}, which differs from vLLM's own KV cache config")
-        splits, layout_name = view.shape[0] // cache_config.num_blocks, cache_config.kv_cache_layout
-        heads, head_bytes, head_stride, by_head = _shape(spec, view, splits, layout_name)
-        if view.stride(0) * view.element_size() * splits != placed.block_stride:
-            refuse(f"the placement of layer {placed.layers[0]}, which differs from vLLM's own KV cache config")
-        layout = Layout(
-            *(len(placed.layers), cache_config.num_blocks, heads, head_bytes, spec.block_size),
-            *(placed.offset, placed.layer_stride, placed.block_stride, head_stride),
-        )
-        described = {each.name: getattr(spec, each.name) for each in fields(spec) if each.name not in _NOT_ENCODING}
-        order = "by head" if by_head else f"{layout_name} pages of {spec.num_heads} heads"
-        encoding = f"{type(spec).__name__} {described} kernel blocks {splits}, {order}"
-        result.append(Pages(number, encoding, placed.layers, layout, by_head, spec))
+        pages = _placed_pages(cache_config, placed, views, base=min(storages))
+        if len(storages) > 1 and result and (joined := _joined(result[-1], pages)):
+            result[-1] = joined
+        else:
+            result.append(pages)
     return result
+
+
+def _placed_pages(cache_config: Any, placed: Any, views: Mapping[str, Any], base: int) -> Pages:
+    first_layer = placed.layers[0]
+    number, group = next(each for each in enumerate(cache_config.kv_cache_groups) if first_layer in each[1].layer_names)
+    spec = spec_of(group, first_layer)
+    view = views[first_layer]
+    start = view.untyped_storage().data_ptr() + placed.offset
+    for position, name in enumerate(placed.layers):
+        if views[name].data_ptr() != start + position * placed.layer_stride or views[name].stride() != view.stride():
+            refuse(f"the placement of layer {name}, which differs from vLLM's own KV cache config")
+    splits = view.shape[0] // cache_config.num_blocks
+    layout_name = cache_config.kv_cache_layout
+    heads, head_bytes, head_stride, by_head = _shape(spec, view, splits, layout_name)
+    if view.stride(0) * view.element_size() * splits != placed.block_stride:
+        refuse(f"the placement of layer {first_layer}, which differs from vLLM's own KV cache config")
+    layout = Layout(
+        layers=len(placed.layers),
+        blocks=cache_config.num_blocks,
+        heads=heads,
+        head_bytes=head_bytes,
+        block_tokens=spec.block_size,
+        offset=start - base,
+        layer_stride=placed.layer_stride,
+        block_stride=placed.block_stride,
+        head_stride=head_stride,
+    )
+    described = {each.name: getattr(spec, each.name) for each in fields(spec) if each.name not in _NOT_ENCODING}
+    order = "by head" if by_head else f"{layout_name} pages of {spec.num_heads} heads"
+    encoding = f"{type(spec).__name__} {described} kernel blocks {splits}, {order}"
+    return Pages(number, encoding, placed.layers, layout, by_head, spec)
+
+
+def _joined(run: Pages, layer: Pages) -> Pages | None:
+    """The run with one more layer, if that is of the same kind and continues its stride."""
+    if (run.group, run.spec) != (layer.group, layer.spec) or len(layer.layers) > 1:
+        return None
+    count = len(run.layers)
+    distance = layer.layout.offset - run.layout.offset
+    stride = distance if count == 1 else run.layout.layer_stride
+    if distance <= 0 or distance != count * stride or run.layout.block_stride != layer.layout.block_stride:
+        return None
+    layout = replace(run.layout, layers=count + 1, total_layers=count + 1, layer_stride=stride)
+    return run._replace(layers=[*run.layers, *layer.layers], layout=layout)
 
 
 def _shape(spec: Any, view: Any, splits: int, layout_name: str) -> tuple[int, int, int, bool]:

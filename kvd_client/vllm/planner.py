@@ -30,6 +30,7 @@ class Sizes(NamedTuple):
     longest_request_blocks: int
     drops_last_block: bool = False  # a drafter's KV depends on the next token, which only the next block vouches for
     held_back: int = 1  # prompt tokens that a decoder computes itself
+    hash_lookahead: int = 0  # tokens after a block that its hash covers too, in place of dropping the last block
 
     @property
     def is_plain(self) -> bool:
@@ -59,6 +60,19 @@ def wants(sizes: Sizes, namespaces: Sequence[Namespace], hashes: Sequence[bytes]
         beyond = int(sizes.drops_last_block and not group.is_state)
         result.append(Want(namespace, group.keys(hashes, 0, blocks), min(window, MAX_BLOCKS), beyond))
     return result
+
+
+def handoff_tokens(sizes: Sizes, prompt_tokens: int) -> int:
+    """The tokens that a prefill hands over.
+
+    A prefill with states never sees the tokens after these. Every full block needs its hash, so the
+    partial last block must have all the tokens that the hash before it looks ahead to.
+    """
+    tokens = prompt_tokens - sizes.held_back
+    in_last_block = tokens % sizes.block_tokens
+    if sizes.has_states and tokens > in_last_block and in_last_block < sizes.hash_lookahead:
+        return tokens - in_last_block - 1
+    return tokens
 
 
 def handoff_wants(

@@ -8,7 +8,7 @@ from typing import Any
 from ..hits import Hit
 from ..layout import Namespace
 from ..wire import About, Want
-from . import planner, stores, support
+from . import compat, planner, stores, support
 from .adapters import Adapters
 from .announcements import Announcements, describe
 from .followed import Followed, Handoff, Story
@@ -71,7 +71,7 @@ class SchedulerHalf:
         adapter = self._adapters.salt(request.lora_request)
         if adapter is not None and not is_anothers and (self._hashes_media or not request.mm_features):
             followed = self._requests[request.request_id] = Followed(request, adapter, [0] * len(self._sizes.groups))
-            followed.may_load = not request.skip_reading_prefix_cache
+            followed.may_load = compat.may_load(request)
             self._handoffs.read_params(followed)
             if followed.prefill:
                 self._prefills[request.request_id] = followed

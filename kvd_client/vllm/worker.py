@@ -50,7 +50,7 @@ class WorkerHalf:
                 self._storers[group] = (
                     self._loaders[group] if share.stores == share.loads else attach(share.stores, group)
                 )
-        self._report_attaches(name)
+        self._report_attaches()
 
     def tell_namespaces(self) -> None:
         self._outcomes.namespaces = self._namespaces
@@ -107,24 +107,45 @@ class WorkerHalf:
         outcomes, self._outcomes = self._outcomes, Outcomes()
         return outcomes
 
-    def close(self) -> None:
-        """Lets the last stores finish, since the next engine, or a decoder, is the one that will want them."""
+    def sleep(self) -> None:
+        """The daemon must let go of the KV cache, or its memory would stay allocated."""
         deadline = time.monotonic() + self._timeout
-        for future in [each for copy in self._copies.values() if not copy.overdue for each in copy.futures]:
-            future.wait(max(0.0, deadline - time.monotonic()))
+        self._finish_copies(deadline)
+        detaches = [cache.suspend() for cache in self._caches]
+        if not _wait_for_all(detaches, deadline):
+            log.warning("kvd has not let go of the KV cache, whose GPU memory stays in use until kvd answers or exits")
+
+    def wake(self) -> None:
+        for cache in self._caches:
+            cache.resume()
+        self._report_attaches()
+
+    def close(self) -> None:
+        self._finish_copies(time.monotonic() + self._timeout)
         self._client.close()
 
-    def _report_attaches(self, name: str) -> None:
-        deadline = time.monotonic() + self._timeout
-        attaches = [each.attached for each in (*self._loaders.values(), *self._storers.values())]
-        if not all(each.wait(max(0.0, deadline - time.monotonic())) for each in attaches):
+    @property
+    def _caches(self) -> set[Cache]:
+        return {*self._loaders.values(), *self._storers.values()}
+
+    def _finish_copies(self, deadline: float) -> None:
+        """Lets the last stores finish, since the next engine, or a decoder, is the one that will want them."""
+        _wait_for_all([each for copy in self._copies.values() if not copy.overdue for each in copy.futures], deadline)
+
+    def _report_attaches(self) -> None:
+        attaches = [cache.attached for cache in self._caches]
+        if not _wait_for_all(attaches, time.monotonic() + self._timeout):
             log.warning("kvd has not answered yet, perhaps because it is pinning its pool; caching starts when it does")
         elif error := next(filter(None, (each.exception() for each in attaches)), None):
             log.warning("serving uncached: %s", error)
         else:
-            log.info("caching in kvd, in the namespace %s", name[:16])
+            log.info("caching in kvd, in the namespace %s", self._namespaces[0].name[:16])
 
     def _follow(self, job: LoadJob | StoreJob, futures: list[Future[Any]], request_id: str | None = None) -> None:
         nbytes = sum(len(part.block_ids) * self._namespaces[part.group].entry_bytes for part in job.parts)
         deadline = time.monotonic() + self._timeout + nbytes / _SLOWEST_BYTES_PER_SECOND
         self._copies[job.job] = _Copy(futures, deadline, request_id)
+
+
+def _wait_for_all(futures: list[Future[Any]], deadline: float) -> bool:
+    return all(future.wait(max(0.0, deadline - time.monotonic())) for future in futures)

@@ -114,11 +114,14 @@ def test_states_that_vllm_retains_are_all_stored(engine):
 
 @SYNC
 @pytest.mark.parametrize("kind", ["full", "mixed", "window", "deltanet 3"])
-def test_hit_with_a_drafter_drops_its_last_block_once(engine, kind):
+def test_hit_with_a_drafter_ends_where_the_next_token_is_vouched_for(engine, kind):
+    """By a hash that looks ahead to it (from vLLM 0.34), or else by the next block, which is then dropped."""
     writer, reader = (engine(kind=kind, drafter="eagle", blocks=128) for _ in range(2))
-    assert handed_over(writer, reader) == 48
+    assert handed_over(writer, reader) == (64 if writer.hash_lookahead else 48)
     writer.generate(prompt := fresh(70))
-    assert reader.generate(prompt[:64] + fresh(9)) == 48  # the drafter's KV for token 64 depends on token 65
+    has_only_last_state = writer.hash_lookahead and kind.startswith("deltanet")
+    # The drafter's KV for token 64 depends on token 65.
+    assert reader.generate(prompt[:64] + fresh(9)) == (0 if has_only_last_state else 48)
     assert handed_over(writer, engine(kind=kind, blocks=128)) == 0
 
 

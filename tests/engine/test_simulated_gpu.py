@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support import extensible_cache
+from support.daemons import until
 from support.devices import using
 from support.made_up import continuation, tokens
 from support.relay import Relay
@@ -14,6 +16,7 @@ from support.simulator import Simulator, make_config
 @pytest.fixture
 def gpu(request, daemons, monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
+    extensible_cache.install(monkeypatch.setattr)
     with using("simulated", daemons, request) as device:
         yield device
 
@@ -23,7 +26,9 @@ def engine(request, gpu, tmp_path):
     with ExitStack() as stack:
 
         def make(run_dir, blocks=64, **keywords):
-            simulator = Simulator(make_config(tmp_path, run_dir, overlap=request.param, **keywords), blocks, gpu)
+            shape = {key: keywords.pop(key) for key in ("kind", "tp", "layout") if key in keywords}
+            config = make_config(tmp_path, run_dir, overlap=request.param, **keywords)
+            simulator = Simulator(config, blocks, gpu, extensible=keywords.get("gpu_export") == "fd", **shape)
             stack.callback(simulator.close)
             return simulator
 
@@ -60,3 +65,54 @@ def test_engine_serves_uncached_if_the_daemon_cannot_use_its_gpu(gpu, engine):
     refused = engine(daemon.run_dir, prefix_caching=False)
     assert [refused.generate(tokens(0, 70)) for _ in range(2)] == [0, 0]
     assert "cannot attach" in daemon.log.read_text()
+
+
+def sleep(engine):
+    """As vLLM's worker does."""
+    engine.forget_local_cache()
+    for worker, cache in zip(engine.workers, engine.extensible, strict=True):
+        worker.unregister_kv_caches()
+        worker.unregister_kv_caches()  # vLLM may repeat it
+        cache.memory.release_physical()
+
+
+def wake(engine):
+    for worker, cache in zip(engine.workers, engine.extensible, strict=True):
+        cache.memory.recommit()
+        worker.restore_kv_caches()
+        worker.restore_kv_caches()
+
+
+@pytest.mark.parametrize(
+    "shape", [{}, {"kind": "window"}, {"kind": "indexer"}, {"kind": "deltanet"}, {"layout": "BLHNC"}], ids=str
+)
+def test_extensible_cache_shares_with_a_classic_one(gpu, engine, shape):
+    daemon = gpu.daemons.start()
+    classic, extensible = engine(daemon.run_dir, **shape), engine(daemon.run_dir, gpu_export="fd", **shape)
+    for seed, (writer, reader) in enumerate([(classic, extensible), (extensible, classic)]):
+        writer.generate(prompt := tokens(seed, 70))
+        assert reader.generate(prompt, 3) == 64
+
+
+def test_daemon_has_no_memory_of_a_sleeping_engine_and_hits_return_when_it_wakes(gpu, engine):
+    daemon = gpu.daemons.start()
+    sleeper = engine(daemon.run_dir, gpu_export="fd", kind="window")
+    for seed in range(2):
+        sleeper.generate(prompt := tokens(seed, 70))
+        assert gpu.state(daemon)["imported"]
+        sleep(sleeper)
+        assert gpu.state(daemon)["imported"] == 0
+        wake(sleeper)
+        assert sleeper.generate(prompt, 3) == 64
+
+
+def test_engine_sleeps_and_wakes_beside_a_frozen_daemon(gpu, engine, engine_log):
+    daemon = gpu.daemons.start()
+    engine(daemon.run_dir).generate(prompt := tokens(0, 70))
+    sleeper = engine(daemon.run_dir, gpu_export="fd", copy_timeout=1)
+    until(lambda: len(daemon.status()["attachments"]) == 2)
+    with daemon.frozen():
+        sleep(sleeper)
+        wake(sleeper)
+    assert "kvd has not let go of the KV cache" in engine_log.text
+    until(lambda: sleeper.forget_local_cache() or sleeper.generate(prompt, 3) == 64)

@@ -1,25 +1,29 @@
 """What the connector refuses at start."""
 
+import re
+from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import vllm
+from support import releases
 from support.made_up import BLOCK, layers_of
 from support.simulator import Simulator, make_config, plan_caches
 from vllm.config import PoolerConfig
-from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, KVConnectorRole
+from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.v1.core.block_pool import BlockPool
-from vllm.v1.kv_cache_interface import ChunkedLocalAttentionSpec, CircularBufferSpec, KVCacheGroupSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvd_client import BadRequest, Unsupported
-from kvd_client.vllm import KvdConnector, parallel, support
+from kvd_client.vllm import KvdConnector, compat, parallel
 
 SHAPE = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 8, "dtype": torch.float32}
-FULL, STATE = layers_of("deltanet")["model.layers.3.attn"], layers_of("deltanet")["model.layers.0.attn"]
+STATE = {"block_size": BLOCK, "shapes": ((8,),), "dtypes": (torch.float32,)}
 
 
 @pytest.fixture
@@ -49,17 +53,17 @@ def test_unsupported_engine_is_refused_by_name(config, cache_config, part, name,
 
 
 @pytest.mark.parametrize(
-    ("spec", "layout", "message"),
+    ("layer", "layout", "message"),
     [
-        (ChunkedLocalAttentionSpec(**SHAPE, attention_chunk_size=32), "LBHNC", "disable-hybrid-kv-cache-manager"),
-        (CircularBufferSpec(**SHAPE), "LBHNC", "CircularBufferSpec"),
-        (replace(STATE, mamba_cache_mode="none"), "LBHNC", "Add --enable-prefix-caching"),
-        (replace(FULL, tokens_per_state=4), "LBHNC", "tokens_per_state=4"),
-        (FULL, "CNHBL", "layout CNHBL"),
+        (releases.chunked(32, **SHAPE), "LBHNC", "disable-hybrid-kv-cache-manager"),
+        (releases.ring(**SHAPE), "LBHNC", "CircularBuffer"),
+        (releases.state(prefix_caching=False, **STATE), "LBHNC", "Add --enable-prefix-caching"),
+        (releases.full(**SHAPE, tokens_per_state=4), "LBHNC", "tokens_per_state=4"),
+        (releases.full(**SHAPE), "CNHBL", "layout CNHBL"),
     ],
 )
-def test_unsupported_cache_is_refused_by_name(config, cache_config, spec, layout, message):
-    cache_config = replace(cache_config, kv_cache_groups=[KVCacheGroupSpec(["a"], spec)], kv_cache_layout=layout)
+def test_unsupported_cache_is_refused_by_name(config, cache_config, layer, layout, message):
+    cache_config = replace(cache_config, kv_cache_groups=[releases.group_of("a", layer)], kv_cache_layout=layout)
     with pytest.raises(Unsupported, match=message):
         KvdConnector(config, KVConnectorRole.WORKER, cache_config)
 
@@ -84,26 +88,63 @@ def test_pooling_that_needs_the_whole_prompt_is_refused(tmp_path, cache_config):
         KvdConnector(config, KVConnectorRole.SCHEDULER, cache_config)
 
 
-def test_sleep_mode_is_refused_with_the_fix(config):
+def test_sleep_mode_is_refused_with_the_fix(config, cache_config):
     config.model_config.enable_sleep_mode = True
     with pytest.raises(Unsupported, match="Remove --enable-sleep-mode"):
+        config._verify_kv_transfer_compat()  # which asks the connector from 0.33 on
+        KvdConnector(config, KVConnectorRole.WORKER, cache_config)
+
+
+def test_sleep_mode_and_the_cumem_allocator_work_by_descriptor_if_vllm_announces_sleep(config, cache_config):
+    config.kv_transfer_config.kv_connector_extra_config["gpu_export"] = "fd"
+    config.model_config.enable_cumem_allocator = True
+    KvdConnector(config, KVConnectorRole.WORKER, cache_config)
+    config.model_config.enable_sleep_mode = True
+    has_hooks = hasattr(KVConnectorBase_V1, "unregister_kv_caches")
+    with nullcontext() if has_hooks else pytest.raises(Unsupported, match=r"without telling.*pip install"):
         config._verify_kv_transfer_compat()
+        KvdConnector(config, KVConnectorRole.WORKER, cache_config)
 
 
-def test_misspelt_option_is_refused(tmp_path, cache_config):
+def test_misspelt_option_is_refused(config, cache_config):
+    config.kv_transfer_config.kv_connector_extra_config["rundir"] = "x"
     with pytest.raises(BadRequest, match=r"`rundir`.*keys are run_dir"):
-        KvdConnector(make_config(tmp_path, tmp_path, rundir="x"), KVConnectorRole.WORKER, cache_config)
+        KvdConnector(config, KVConnectorRole.WORKER, cache_config)
 
 
-def test_missing_internal_is_named(monkeypatch):
+def test_model_whose_prompt_attends_both_ways_is_refused(config, cache_config):
+    layer = PrefillPrefixLMAttention.__new__(PrefillPrefixLMAttention)
+    config.compilation_config.static_forward_context["model.layers.0.attn"] = layer
+    with pytest.raises(Unsupported, match="attends both ways"):
+        KvdConnector(config, KVConnectorRole.WORKER, cache_config)
+
+
+def test_missing_internal_is_named_with_the_releases_and_the_command(monkeypatch):
     monkeypatch.delattr(BlockPool, "touch")
-    with pytest.raises(Unsupported, match=r"BlockPool\.touch"):
-        support.check_internals()
+    with pytest.raises(Unsupported, match=r"BlockPool\.touch.*0\.31 to 0\.35.*pip install 'vllm==0\.35\.\*'"):
+        compat.check_release()
+
+
+def test_release_that_does_not_say_what_a_window_keeps_is_refused(monkeypatch):
+    if releases.HAS_LAYER_CONFIGS:
+        monkeypatch.delattr(releases.specs.KVCacheGroup, "sliding_window_reach")
+    else:
+        monkeypatch.delattr(releases.specs, "SlidingWindowSpec")
+    with pytest.raises(Unsupported, match="sliding_window"):
+        compat.check_release()
 
 
 def test_untested_version_gets_a_warning(monkeypatch, engine_log):
-    support.check_internals()
+    monkeypatch.setattr(vllm, "__version__", "0.34.1+cu130")
+    compat.check_release()
     assert not engine_log.messages
-    monkeypatch.setattr(vllm, "__version__", "0.34.1")
-    support.check_internals()
-    assert set(engine_log.messages) == {"kvd was tested with vLLM 0.33.0, not with this 0.34.1"}
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    compat.check_release()
+    assert set(engine_log.messages) == {"kvd was tested with vLLM 0.31 to 0.35, not with this 0.99.0"}
+
+
+def test_every_supported_release_is_tested_and_named_in_the_readme():
+    root = Path(__file__).parents[2]
+    tested = re.findall(r"^(\d+\.\d+)\.", (root / "tests/vllm-releases").read_text(), re.M)
+    assert tuple(tested) == compat.RELEASES
+    assert f"vLLM {tested[0]} to {tested[-1]}" in (root / "README.md").read_text()

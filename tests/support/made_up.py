@@ -5,19 +5,13 @@ that reaches a request is caught.
 """
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import torch
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
-from vllm.v1.kv_cache_interface import (
-    FullAttentionSpec,
-    KVQuantMode,
-    MambaSpec,
-    MLAAttentionSpec,
-    SlidingWindowSpec,
-    SparseCacheRole,
-)
+from vllm.v1.kv_cache_interface import KVQuantMode, MambaSpec, MLAAttentionSpec, SparseCacheRole
+
+from . import releases
 
 BLOCK = 16
 HEADS = 2
@@ -44,61 +38,63 @@ def continuation(prompt, count):
 
 
 def layers_of(kind, tp=1):
-    """The spec of each layer, as one of `tp` ranks has it."""
+    """Each layer, as one of `tp` ranks has it."""
+    name, _, number = kind.partition(" ")
     shape = {"block_size": BLOCK, "num_kv_heads": max(1, HEADS // tp), "head_size": 1, "dtype": torch.float32}
-    full = FullAttentionSpec(**shape)
-    mla = MLAAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=6, dtype=torch.float32, max_tp_shards=1)
-    indexer = replace(mla, head_size=8, dtype=torch.uint8, cache_role=SparseCacheRole.INDEXER)
-    state = MambaSpec(
+    bytewise = shape | {"head_size": 4, "dtype": torch.uint8}
+    latent = {"block_size": BLOCK, "num_kv_heads": 1, "max_tp_shards": 1}
+    full = releases.full(**shape)
+    mla = releases.mla(**latent, head_size=6, dtype=torch.float32)
+    indexer = releases.mla(**latent, head_size=8, dtype=torch.uint8, cache_role=SparseCacheRole.INDEXER)
+    state = releases.state(
+        speculative_blocks=int(number or 0),
         block_size=BLOCK,
         shapes=((8 // tp,), (16 // tp,)),
         dtypes=(torch.float32, torch.float32),
-        page_size_padded=full.page_size_bytes,
+        page_size_padded=full.spec.page_size_bytes,
         mamba_type=MambaAttentionBackendEnum.GDN_ATTN,
-        mamba_cache_mode="align",
     )
-    fp8 = replace(full, head_size=4, head_size_v=4, dtype=torch.uint8, kv_quant_mode=KVQuantMode.FP8_PER_TENSOR)
-    name, _, number = kind.partition(" ")
-    specs = {
+    layers = {
         "full": [full] * 2,
-        "padded": [replace(full, page_size_padded=full.page_size_bytes + 64)] * 2,
-        "fp8": [fp8] * 2,
-        "nvfp4": [replace(fp8, kv_quant_mode=KVQuantMode.NVFP4)] * 2,
-        "window": [SlidingWindowSpec(**shape, sliding_window=int(number or 32)), full] * 2,
-        "uneven": [SlidingWindowSpec(**shape, sliding_window=32), replace(full, head_size=2, head_size_v=2)] * 2,
+        "padded": [releases.full(**shape, page_size_padded=full.spec.page_size_bytes + 64)] * 2,
+        "fp8": [releases.full(**bytewise, kv_quant_mode=KVQuantMode.FP8_PER_TENSOR)] * 2,
+        "nvfp4": [releases.full(**bytewise, kv_quant_mode=KVQuantMode.NVFP4)] * 2,
+        "window": [releases.window(int(number or 32), **shape), full] * 2,
+        "uneven": [releases.window(32, **shape), releases.full(**shape | {"head_size": 2})] * 2,
         "indexer": [mla, indexer] * 2,
         "mixed": [mla, mla, mla, full],
-        "deltanet": [replace(state, num_speculative_blocks=int(number or 0))] * 3 + [full],
+        "deltanet": [state] * 3 + [full],
     }[name]
-    return {f"model.layers.{number}.attn": spec for number, spec in enumerate(specs)}
+    return {f"model.layers.{number}.attn": layer for number, layer in enumerate(layers)}
 
 
 class Shard:
     """One rank's part of the model. The last layer of a model with a drafter is the drafter's."""
 
-    def __init__(self, views, cache_config, specs, tp_rank, tp, draft_layer):
+    def __init__(self, views, cache_config, layers, tp_rank, tp, draft_layer):
         self._layers = []
         for group, each in enumerate(cache_config.kv_cache_groups):
             for name in each.layer_names:
-                spec, view = specs[name], views[name].view(torch.uint8).numpy()
+                spec, view = layers[name].spec, views[name].view(torch.uint8).numpy()
                 shards = (
                     1 if isinstance(spec, MLAAttentionSpec) else tp if isinstance(spec, MambaSpec) else min(tp, HEADS)
                 )
                 heads = tp_rank * shards // tp * view.shape[1] + np.arange(view.shape[1])
                 marks = 1000 * int(name.split(".")[2]) + heads
-                block_tokens = each.kv_cache_spec.block_size
+                block_tokens = releases.block_tokens(each)
                 splits = len(view) // cache_config.num_blocks
-                self._layers.append((group, spec, view, marks, block_tokens, splits, name == draft_layer))
+                self._layers.append((group, layers[name], view, marks, block_tokens, splits, name == draft_layer))
 
     def forward(self, table, start, end, sequence, accepted):
         """Whether the KV before `start` was right. A drafter sees each position's next token, once it is `accepted`."""
         right, of_model, of_drafter = True, np.array(digests(sequence)), np.array(digests(accepted))[1:]
-        for group, spec, view, marks, block_tokens, splits, is_draft in self._layers:
-            if isinstance(spec, MambaSpec):
+        for group, layer, view, marks, block_tokens, splits, is_draft in self._layers:
+            if isinstance(layer.spec, MambaSpec):
                 last = next((at for at in range(start, end) if sequence[at] != accepted[at]), end) - 1
                 read, written = np.arange(start)[-1:], np.array([last])
             else:
-                read, written = np.arange(start)[-getattr(spec, "num_retained_tokens", start) :], np.arange(start, end)
+                first = max(0, start + 1 - layer.window) if layer.window else 0
+                read, written = np.arange(first, start), np.arange(start, end)
 
             for positions in (read, written):
                 blocks = np.array(table[group])[positions // block_tokens]

@@ -26,16 +26,17 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import get_hash_fn_by_name
-from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash, resolve_kv_cache_block_sizes
+from vllm.v1.core.kv_cache_utils import init_none_hash, resolve_kv_cache_block_sizes
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_layout import KVCacheLayout
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from . import releases
 from .made_up import BLOCK, Shard, continuation, layers_of
 
 LLAMA = {
@@ -48,6 +49,7 @@ LLAMA = {
     "vocab_size": 1024,
     "max_position_embeddings": 4096,
 }
+_RESERVED_BLOCKS = 20_000  # so that the layers of an extensible cache have gaps between them
 _request_ids = itertools.count()
 
 
@@ -87,10 +89,10 @@ def plan_caches(config, specs, blocks, layout="LBHNC"):
     """The scheduler's cache config and each worker's, made by vLLM's engine core from the workers' specs."""
     config.cache_config.num_gpu_blocks_override, config.cache_config.kv_cache_layout = blocks, layout
     executor = mock.Mock()
-    executor.get_kv_cache_specs.return_value = specs
+    releases.report_layers(executor, specs)
     executor.get_supported_kv_cache_layouts.return_value = [[layout]] * len(specs)
     executor.determine_available_memory.return_value = [1 << 30] * len(specs)
-    of_scheduler = EngineCore._initialize_kv_caches(SimpleNamespace(model_executor=executor), config)
+    of_scheduler = EngineCore._initialize_kv_caches(mock.Mock(model_executor=executor), config)
     return of_scheduler, executor.initialize_from_config.call_args.args[0]
 
 
@@ -137,15 +139,26 @@ def _on_simulated_gpu(views):
 
 
 class Simulator:
-    def __init__(self, config, blocks=64, gpu=None, kind="full", tp=1, pp=1, layout="LBHNC", kernel_block=None):
+    def __init__(
+        self, config, blocks=64, gpu=None, kind="full", tp=1, pp=1, layout="LBHNC", kernel_block=None, extensible=False
+    ):
         init_none_hash(hash_function := get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo))
         vars(config.parallel_config).update(tensor_parallel_size=tp, pipeline_parallel_size=pp, world_size=tp * pp)
         config.cache_config.mamba_cache_mode = "align" if kind.startswith("deltanet") else "none"
+        self.hash_lookahead = releases.resolve_hash_lookahead(config)
         layers = list(layers_of(kind, tp).items())
         specs = [
             dict(layers[stage * len(layers) // pp :][: len(layers) // pp]) for stage in range(pp) for _ in range(tp)
         ]
         cache_config, of_workers = plan_caches(config, specs, blocks, layout)
+        self.extensible = []
+        if extensible:
+            from .extensible_cache import ExtensibleCache
+
+            _, reserved = plan_caches(config, specs, _RESERVED_BLOCKS, layout)
+            config.cache_config.num_gpu_blocks = blocks
+            self.extensible = [ExtensibleCache(each, blocks, KVCacheLayout[layout]) for each in reserved]
+            of_workers = [each.config for each in self.extensible]
         self.overlap = config.scheduler_config.async_scheduling
         self._stream = gpu and gpu.driver._stream(1)
         draft_layer = layers[-1][0] if config.num_prefill_lookahead_tokens else None
@@ -155,7 +168,7 @@ class Simulator:
             views = allocate_kv_cache(each, torch.device("cpu"), KVCacheLayout[layout], kernel_blocks)
             return _on_simulated_gpu(views) if gpu else views
 
-        views = list(map(allocate, of_workers))
+        views = [each.views for each in self.extensible] or list(map(allocate, of_workers))
         self.workers = [
             KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, each) for each in of_workers
         ]
@@ -164,9 +177,14 @@ class Simulator:
         self._aggregator = KVOutputAggregator(tp * pp)
 
         block_tokens, hash_tokens = resolve_kv_cache_block_sizes(cache_config, config)
-        self._hasher = get_request_block_hasher(hash_tokens, hash_function)
+        self._hasher = releases.block_hasher(hash_tokens, hash_function, self.hash_lookahead)
         self.scheduler = (AsyncScheduler if self.overlap else Scheduler)(
-            config, cache_config, StructuredOutputManager(config), block_tokens, hash_tokens, log_stats=True
+            config,
+            cache_config,
+            StructuredOutputManager(config),
+            block_tokens,
+            hash_tokens,
+            **{releases.STATS_KEYWORD: True},
         )
         self.connector = self.scheduler.connector
         self.batches = []  # of KV events
@@ -186,6 +204,8 @@ class Simulator:
         for worker in self.workers:
             worker.shutdown()
         self.scheduler.shutdown()
+        for cache in self.extensible:
+            cache.memory.free()
 
     def add(self, prompt, max_tokens=1, params=None, name=None, **keywords):
         of_request = {
@@ -293,7 +313,6 @@ class Simulator:
                 worker.start_load_kv(None)
                 worker.wait_for_save()
         ids, outputs = list(planned.num_scheduled_tokens), []
-        index = {request_id: number for number, request_id in enumerate(ids)}
         for worker in self.workers:
             results = worker.get_transfer_results(planned.finished_req_ids)
             reports = KVConnectorOutput(
@@ -302,7 +321,7 @@ class Simulator:
                 kv_connector_worker_meta=worker.build_connector_worker_meta(),
             )
             worker.clear_connector_metadata()
-            outputs.append(ModelRunnerOutput(ids, index, sampled, kv_connector_output=reports))
+            outputs.append(releases.runner_output(ids, sampled, reports))
         return self._aggregator.aggregate(outputs)
 
     def _forward(self, planned, request_id, count):

@@ -1,0 +1,104 @@
+"""What the tests must do differently for each vLLM release, to drive its scheduler without a model."""
+
+import inspect
+from typing import NamedTuple
+
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import ModelRunnerOutput
+
+# From 0.35 a layer names its manager. Before, the class of its spec chose one.
+HAS_LAYER_CONFIGS = hasattr(specs, "KVCacheLayerConfig")
+STATS_KEYWORD = "collect_stats" if "collect_stats" in inspect.signature(Scheduler).parameters else "log_stats"
+
+
+class Layer(NamedTuple):
+    spec: object
+    for_vllm: object  # what a worker reports of the layer
+    window: int | None = None
+
+
+def full(**shape):
+    if not HAS_LAYER_CONFIGS:
+        return _by_spec(specs.FullAttentionSpec(**shape))
+    return _by_manager(specs.AttentionSpec(**shape), managers.FullAttentionManager.config())
+
+
+def mla(**shape):
+    spec = specs.MLAAttentionSpec(**shape)
+    return _by_manager(spec, managers.FullAttentionManager.config()) if HAS_LAYER_CONFIGS else _by_spec(spec)
+
+
+def window(tokens, **shape):
+    if HAS_LAYER_CONFIGS:
+        layer = _by_manager(specs.AttentionSpec(**shape), managers.SlidingWindowManager.config(sliding_window=tokens))
+    else:
+        layer = _by_spec(specs.SlidingWindowSpec(sliding_window=tokens, **shape))
+    return layer._replace(window=tokens)
+
+
+def chunked(tokens, **shape):
+    if not HAS_LAYER_CONFIGS:
+        return _by_spec(specs.ChunkedLocalAttentionSpec(attention_chunk_size=tokens, **shape))
+    manager = managers.ChunkedLocalAttentionManager.config(attention_chunk_size=tokens)
+    return _by_manager(specs.AttentionSpec(**shape), manager)
+
+
+def ring(**shape):
+    if not HAS_LAYER_CONFIGS:
+        return _by_spec(specs.CircularBufferSpec(**shape))
+    return _by_manager(specs.AttentionSpec(**shape), managers.CircularBufferManager.config())
+
+
+def state(speculative_blocks=0, prefix_caching=True, **shape):
+    if not HAS_LAYER_CONFIGS:
+        mode = "align" if prefix_caching else "none"
+        return _by_spec(specs.MambaSpec(num_speculative_blocks=speculative_blocks, mamba_cache_mode=mode, **shape))
+    manager = managers.MambaManager.config(
+        num_speculative_blocks=speculative_blocks, enable_prefix_caching=prefix_caching
+    )
+    return _by_manager(specs.MambaSpec(**shape), manager)
+
+
+def group_of(name, layer):
+    if HAS_LAYER_CONFIGS:
+        return specs.KVCacheGroup.from_layers({name: layer.for_vllm})
+    return specs.KVCacheGroupSpec([name], layer.spec)
+
+
+def block_tokens(group):
+    return (group if HAS_LAYER_CONFIGS else group.kv_cache_spec).block_size
+
+
+def report_layers(executor, workers):
+    """Makes a mock executor report each worker's layers."""
+    report = executor.get_kv_cache_layer_configs if HAS_LAYER_CONFIGS else executor.get_kv_cache_specs
+    report.return_value = [{name: layer.for_vllm for name, layer in layers.items()} for layers in workers]
+
+
+def resolve_hash_lookahead(config):
+    """vLLM does this as it makes a config, but the tests add their drafter afterwards. Returns the lookahead."""
+    if hasattr(config, "_resolve_num_hash_lookahead_tokens"):
+        config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens()
+    return getattr(config, "num_hash_lookahead_tokens", 0)
+
+
+def block_hasher(hash_tokens, hash_function, lookahead):
+    return get_request_block_hasher(hash_tokens, hash_function, *[lookahead] if lookahead else [])
+
+
+def runner_output(request_ids, sampled, connector_output):
+    fields = {"req_ids": request_ids, "sampled_token_ids": sampled, "kv_connector_output": connector_output}
+    if "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters:
+        fields["req_id_to_index"] = {request_id: number for number, request_id in enumerate(request_ids)}
+    return ModelRunnerOutput(**fields)
+
+
+def _by_spec(spec):
+    return Layer(spec, spec)
+
+
+def _by_manager(spec, manager):
+    return Layer(spec, specs.KVCacheLayerConfig(manager, spec))
