@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from support import programs
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -49,6 +50,7 @@ def test_wheel_serves_every_python_from_3_11(source):
 
 
 def test_git_url_without_a_compiler_falls_back_to_numpy(source):
+    programs.require("git")
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "kvd"]):
         run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", *command, cwd=source)
     report = install_and_bench(f"git+{source.as_uri()}", source, CC="false")

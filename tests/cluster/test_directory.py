@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from msgspec import msgpack
+from support import programs
 from support.daemons import kvd, refusal, until
 from support.disks import FaultyDisk
 from support.link import slow_link
@@ -161,6 +162,7 @@ def test_record_without_the_secret_is_never_dialled(daemons, server):
 def test_password_and_tls_are_used_and_never_shown(daemons, rank):
     key, certificate, password = (daemons.directory / name for name in ("key", "certificate", "password"))
     request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=valkey -addext subjectAltName=IP:127.0.0.1"
+    programs.require("openssl")
     subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
     options = ["--port", "0", "--tls-port", "{port}", "--tls-auth-clients", "no", "--tls-key-file"]
     server = Valkey(daemons, *options, key, "--tls-cert-file", certificate, password="hush@1")

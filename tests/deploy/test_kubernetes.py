@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from support import programs
 from support.daemons import Daemons, until
 from support.network import Network, run
 from support.ranks import prompt
@@ -31,6 +32,7 @@ def render(*flags):
 @pytest.fixture(scope="module")
 def cluster():
     """Runs kubectl or helm against an API server in a network namespace."""
+    programs.require("openssl")
     with Daemons() as stack:
         hub, home = Network(stack).hub, stack.directory
         subprocess.run(["openssl", "genrsa", "-out", home / "key"], check=True)
@@ -136,6 +138,7 @@ class Pod:
 
 @pytest.mark.parametrize("options", [[], [ALL_OPTIONS, "--set=rdma.required=false,settings.hint_every=1"]])
 def test_daemons_run_with_the_charts_own_arguments_and_config(daemons, rank, options):
+    programs.require("curl")
     network = Network(daemons)
     network.name(**{"kvd.kvd.svc": ["10.7.0.1", "10.7.0.2"], "valkey": ["10.7.0.254"]})
     Valkey(daemons, "--port", 6379, host="10.7.0.254", prefix=network.hub, password="hush")

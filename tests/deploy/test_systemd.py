@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import programs
 from support.tools import DEPLOY
 
 from kvd import settings
@@ -18,6 +19,7 @@ def unit(tmp_path):
 
 
 def analyze(*arguments):
+    programs.require("systemd-analyze")
     return subprocess.run(["systemd-analyze", *arguments], capture_output=True, text=True)
 
 

@@ -1,11 +1,13 @@
-"""These tests need vLLM, and fail without it: `make test` installs it."""
+"""These tests need vLLM, which `make test` installs. The files named test_real_* run models in it."""
 
+import importlib.util
 import logging
 import os
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from support import programs
 from support.relay import Relay
 
 from kvd.cli.vllm_server import VARIABLES
@@ -19,6 +21,13 @@ def forking_servers():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support/forking_vllm"), prepend=os.pathsep)
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cpu_kernels(request):
+    kernels = Path(importlib.util.find_spec("vllm").origin).with_name("_C_AVX2.abi3.so")
+    if request.path.name.startswith("test_real_") and not kernels.exists():
+        programs.missing("vLLM has no CPU kernels; building them needs g++ and an x86-64 machine")
 
 
 @pytest.fixture(params=[False, True], ids=["sync", "async"])

@@ -13,6 +13,7 @@ import pytest
 
 from kvd_client import Client
 
+from . import programs
 from .daemons import until
 from .ranks import LAYOUT, Rank, pages, prompt
 
@@ -123,6 +124,7 @@ def using(kind, daemons, request):
         if kind == "simulated":
             from . import simulated_gpu
 
+            programs.require("g++")  # which compiles the copy kernel for the CPU
             device.directory.mkdir()
             patch.setenv("SIMULATED_GPU", str(device.directory))
             patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

@@ -4,6 +4,7 @@ import subprocess
 
 from kvd.cli import launch
 
+from . import programs
 from .daemons import SECRET, until
 
 PORT = 7471
@@ -11,6 +12,7 @@ PORT = 7471
 
 class Network:
     def __init__(self, daemons):
+        programs.require_namespaces()
         self._daemons, self._count = daemons, 0
         self._hosts, self.secret, conf = (daemons.directory / name for name in ("hosts", "secret", "host.conf"))
         self._hosts.touch()

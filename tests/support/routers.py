@@ -10,6 +10,8 @@ from msgspec import msgpack
 
 from kvd_client.events import short
 
+from . import programs
+
 
 class Index:
     """Rebuilt from events alone. It insists on parents first, and on one removal for each store."""
@@ -116,6 +118,7 @@ class Dynamo(subprocess.Popen):
     """NVIDIA's indexer. It binds every address, so it runs in a network namespace, and is fed over ipc://."""
 
     def __init__(self, block_tokens):
+        programs.require_namespaces()
         command = ["unshare", "--map-root-user", "--net", sys.executable, "-c", _IN_NAMESPACE]
         super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self._block_tokens = block_tokens

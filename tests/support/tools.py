@@ -9,6 +9,7 @@ import valkey
 
 from kvd.cli import launch
 
+from . import programs
 from .daemons import free_port, until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -16,7 +17,8 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 
 def tool(name):
     path = Path(sys.prefix, "tools/bin", name)
-    assert path.exists(), f"{name} is not installed; run these tests through make"
+    if not path.exists():
+        programs.missing(f"{name} is not installed; `make tools` installs it, with micromamba or conda and apt-get")
     return str(path)
 
 
