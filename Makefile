@@ -2,12 +2,20 @@ PYTHON ?= python3
 # The environment with vLLM takes minutes to build, so it outlives the checkout.
 FULL ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvd/test
 PEERS ?= $(dir $(FULL))peers
+GPU ?= $(dir $(FULL))gpu
+RELEASES := $(shell cut -d' ' -f1 tests/vllm-releases)
+NEWEST := $(lastword $(RELEASES))
+VLLM ?= $(NEWEST)
+OLDER := $(filter-out $(NEWEST),$(RELEASES))
 PARALLEL = -n 3 --dist loadfile --no-loadscope-reorder
-WITH_VLLM = tests/engine tests/devices tests/cluster
+WITH_VLLM = tests/engine tests/devices tests/cluster tests/start_matrix
+SCHEDULER_TESTS = $(addprefix tests/engine/test_,engine_events.py handoff.py identity.py models.py scheduler.py start.py)
+C_SOURCES = kvd/devices/_copy.c $(wildcard kvd/devices/cuda/native/*)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-vllm bench bench-peers bench-cluster soak test test-daemon test-engine test-deploy test-fast
-.PHONY: lint manifest dev tools vllm full
+.PHONY: demo demo-vllm bench bench-peers bench-cluster bench-links bench-gpu gpu-bundle soak
+.PHONY: test test-daemon test-engine test-deploy test-releases test-next test-fast
+.PHONY: lint manifest models dev tools vllm full
 
 demo: .venv/installed
 	.venv/bin/kvd demo
@@ -19,11 +27,22 @@ bench: .venv/installed
 	.venv/bin/kvd bench
 
 bench-peers: full
-	tests/bench/install-peers $(FULL) $(PEERS)
+	$(MAKE) release-0.33.0
+	tests/bench/install-peers $(FULL)-vllm-0.33.0 $(PEERS)
 	tests/bench/run-peers $(PEERS) $(ARGS)
 
 bench-cluster: tools
 	PYTHONPATH=tests $(FULL)/bin/python -m bench.cluster $(ARGS)
+
+bench-links: .venv/installed
+	PYTHONPATH=tests .venv/bin/python -m bench.links $(ARGS)
+
+bench-gpu:
+	PYTHON=$(PYTHON) tests/bench/install-gpu $(GPU)-$(VLLM) $(VLLM)
+	tests/bench/run-gpu $(GPU)-$(VLLM)/daemon/bin/python $(GPU)-$(VLLM)/engine/bin/python $(ARGS)
+
+gpu-bundle: dev
+	PYTHONPATH=tests .venv/bin/python -m bench.bundle --vllm $(VLLM) $(ARGS)
 
 soak: .venv/installed
 	PYTHONPATH=tests .venv/bin/python -m soak.run $(ARGS)
@@ -35,7 +54,7 @@ ifdef ARGS
 	$(FULL)/bin/pytest $(PARALLEL) $(ARGS)
 else
 	$(MAKE) -j2 vllm test-daemon
-	$(MAKE) test-engine test-deploy
+	$(MAKE) test-engine test-deploy test-releases
 endif
 
 test-daemon: dev
@@ -46,6 +65,28 @@ test-engine: full
 
 test-deploy: tools
 	$(FULL)/bin/pytest $(PARALLEL) tests/deploy $(ARGS)
+
+# The older releases, side by side. Each has a small environment on top of the full one.
+test-releases: full
+	$(MAKE) -j4 --output-sync --keep-going $(addprefix test-on-,$(OLDER))
+
+test-on-0.33.0: MORE_TESTS = tests/engine/test_real_models.py::test_sliding_window_around_window_and_block_edges
+test-on-0.34.0: MORE_TESTS = tests/engine/test_simulated_gpu.py
+test-on-%: release-%
+	$(FULL)-vllm-$*/bin/python -m pytest -q -p no:cacheprovider $(SCHEDULER_TESTS) $(MORE_TESTS) $(ARGS)
+
+# Whatever the index offers today, supported or not.
+test-next: full
+	newest=$$($(FULL)/bin/pip index versions vllm | sed -n 's/^vllm (\(.*\))$$/\1/p') && \
+		$(MAKE) test-on-$${newest:?the index lists no vLLM} ARGS="$(PARALLEL) $(ARGS)"
+
+release-0.33.0: KERNELS = --kernels
+release-%: $(FULL)-vllm-%/pyvenv.cfg
+	tests/install-vllm $(<D) $* $(KERNELS)
+
+.PRECIOUS: $(FULL)-vllm-%/pyvenv.cfg
+$(FULL)-vllm-%/pyvenv.cfg:
+	tests/layer-venv $(FULL) $(@D)
 
 test-fast: dev
 	.venv/bin/pytest -n 3 -m "not slow" tests/core tests/daemon $(ARGS)
@@ -59,7 +100,10 @@ lint: dev
 manifest: tools
 	$(FULL)/tools/bin/helm template kvd deploy/helm --namespace=kvd --set=existingSecret=kvd >deploy/kubernetes/kvd.yaml
 
-.venv/installed: pyproject.toml kvd/devices/_copy.c
+models: full
+	PYTHONPATH=tests $(FULL)/bin/python -m start_matrix --write
+
+.venv/installed: pyproject.toml $(C_SOURCES)
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install -q -e ".[ucx]"
 	touch $@
@@ -75,7 +119,7 @@ tools: | $(FULL)/bin/pip
 	$(FULL)/bin/pip install -q -e ".[ucx,valkey,dev]"
 
 vllm: | $(FULL)/bin/pip
-	tests/install-vllm $(FULL)
+	tests/install-vllm $(FULL) $(NEWEST) --kernels
 
 full: tools
 	$(MAKE) vllm

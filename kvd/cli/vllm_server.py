@@ -48,10 +48,10 @@ class Server:
         self.url = url
         self.log = log
 
-    def wait(self) -> None:
-        deadline = time.monotonic() + _TIMEOUT
+    def wait(self, timeout: float = _TIMEOUT) -> None:
+        deadline = time.monotonic() + timeout
         while self.process.poll() is None and time.monotonic() < deadline:
-            with suppress(OSError), _direct.open(f"{self.url}/health", timeout=_TIMEOUT):
+            with suppress(OSError), _direct.open(f"{self.url}/health", timeout=timeout):
                 return
             time.sleep(0.2)
         raise StartError(f"vLLM did not start. Its log ends:\n{self.log.read_text()[-4000:]}")
