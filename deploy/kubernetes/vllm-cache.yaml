@@ -27,7 +27,7 @@ spec:
             - {name: kvd-client, mountPath: /kvd-client}
       containers:
         - name: vllm
-          image: vllm/vllm-openai:v0.33.0
+          image: vllm/vllm-openai:v0.35.0
           args:
             - HuggingFaceTB/SmolLM2-135M-Instruct
             - --gpu-memory-utilization=0.88
