@@ -48,9 +48,8 @@ class Attachments:
         if needed > request.memory.nbytes:
             raise BadRequest(f"the layout needs {needed} bytes, but the memory has {request.memory.nbytes}")
         if len(fds) != (expected := _descriptors_of(request.memory)):
-            raise Overloaded(
-                f"{len(fds)} of {expected} file descriptors came with the memory; is the daemon out of descriptors?"
-            )
+            came = f"{len(fds)} of {expected} file descriptors" if fds else "no file descriptor"
+            raise Overloaded(f"{came} came with the memory; is the daemon out of descriptors?")
         owned = fds.copy()
         fds.clear()
         session.changing += 1
