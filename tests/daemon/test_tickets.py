@@ -1,13 +1,15 @@
 """Tickets in real daemons, through the public client."""
 
 import os
+from contextlib import contextmanager
 from urllib.error import HTTPError
 
 import pytest
 from support.daemons import until
-from support.ranks import ENTRY, prompt
+from support.ranks import ENTRY, Rank, prompt
 
-from kvd_client import BadRequest, Want, tickets
+from kvd_client import BadRequest, Layout, Want, tickets
+from kvd_client.futures import Future
 
 
 def issue(engine, hashes):
@@ -17,6 +19,19 @@ def issue(engine, hashes):
 
 def pull(engine, ticket, hashes):
     return engine.client.pull(ticket, [Want(engine.cache.namespace, hashes)]).result()
+
+
+@contextmanager
+def loads_that_keep_stores_waiting(daemon):
+    """Rows of a few bytes make them last for many seconds. They are cancelled when their client leaves."""
+    with Rank(daemon, Layout(layers=1024, blocks=2048, heads=1, head_bytes=8, block_tokens=16), "slow") as slow:
+        hashes = prompt("slow", 2048)
+        slow.cache.store(hashes, range(2048)).result(30)
+        hit = slow.cache.lookup(hashes, readers=500).result(30)
+        for _ in range(500):
+            slow.cache.load(hit, range(2048))
+        slow.client.ping().result(30)
+        yield
 
 
 def test_hand_off_keeps_its_slots_from_ordinary_stores(daemons, rank):
@@ -31,17 +46,21 @@ def test_hand_off_keeps_its_slots_from_ordinary_stores(daemons, rank):
     assert pull(engine, ticket, hashes).reason == "evicted"
 
 
-def test_hand_offs_store_overtakes_queued_ones(daemons, rank):
-    engine, hashes = rank(daemons.start(pool="1GiB")), prompt("a", 2)
+def test_hand_offs_store_overtakes_queued_ones(daemons, rank, monkeypatch):
+    daemon = daemons.start(pool="256MiB")
+    engine, hashes = rank(daemon), prompt("a", 2)
     ticket, _ = issue(engine, hashes)
-    block_ids, prompts = engine.write(hashes), [prompt(number, 500) for number in range(30)]
-    queued = [engine.cache.store(each, range(500)) for each in prompts]
-    hit = engine.cache.lookup(prompts[0]).result()
-    engine.cache.store(hashes, block_ids).result()
-    overtook = not queued[-1].done()
-    hit.release()
+    block_ids = engine.write(hashes)
+    answered = []
+    resolve = Future._resolve
+    monkeypatch.setattr(Future, "_resolve", lambda future, *reply: (answered.append(future), resolve(future, *reply)))
+    with loads_that_keep_stores_waiting(daemon):
+        queued = [engine.cache.store(prompt(number, 2), range(2)) for number in range(5)]
+        urgent = engine.cache.store(hashes, block_ids)
+        engine.client.ping().result(30)
+    assert all(each.result(30).stored == 2 for each in [urgent, *queued])
+    assert [each for each in answered if each in (urgent, *queued)] == [urgent, *queued]
     engine.load(pull(engine, ticket, hashes), hashes)
-    assert overtook
 
 
 def test_1000_abandoned_tickets_leave_no_pin(daemons, rank):
