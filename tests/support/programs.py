@@ -26,7 +26,7 @@ def require_namespaces():
 
 @functools.cache
 def _refusal_of_namespaces():
-    script = "ip link add a type bridge && ip link add b type veth && mount -t sysfs sysfs /sys"
+    script = "ip link add type bridge && ip link add type veth && mount -t sysfs sysfs /sys"
     command = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-c", script]
     result = subprocess.run(command, capture_output=True, text=True)
     return (result.stderr.strip() or "unshare failed") if result.returncode else ""
