@@ -84,7 +84,7 @@ def test_every_request_is_answered_rightly_and_hits_come_back(daemons, tmp_path)
         running.result()
         daemon.kill()
         assert [traffic.ask(0), traffic.ask(0)][1] == 640  # from vLLM's own cache
-        # vLLM logs a traceback of its own when it warms up with no tokenizer, and may when it stops.
+        # vLLM logs tracebacks of its own: for an optional module that is absent, and as it warms up with no tokenizer.
         log = server.log.read_text()
-        assert log.count("Traceback") == log.count("Chat template warmup failed")
+        assert log.count("Traceback") == len(re.findall("Chat template warmup failed|Module torchcodec", log))
         assert not re.search(r'File ".*kvd_client|EngineDeadError', log)
