@@ -8,6 +8,8 @@ NEWEST := $(lastword $(RELEASES))
 VLLM ?= $(NEWEST)
 OLDER := $(filter-out $(NEWEST),$(RELEASES))
 PARALLEL = -n 3 --dist loadfile --no-loadscope-reorder
+# A layered environment would also load the pytest plugins of the packages that it hides.
+ON_A_LAYER = -q -p no:cacheprovider --disable-plugin-autoload -p timeout -p xdist
 WITH_VLLM = tests/engine tests/devices tests/cluster tests/start_matrix
 SCHEDULER_TESTS = $(addprefix tests/engine/test_,engine_events.py handoff.py identity.py models.py scheduler.py start.py)
 C_SOURCES = kvd/devices/_copy.c $(wildcard kvd/devices/cuda/native/*)
@@ -73,7 +75,7 @@ test-releases: full
 test-on-0.33.0: MORE_TESTS = tests/engine/test_real_models.py::test_sliding_window_around_window_and_block_edges
 test-on-0.34.0: MORE_TESTS = tests/engine/test_simulated_gpu.py
 test-on-%: release-%
-	$(FULL)-vllm-$*/bin/python -m pytest -q -p no:cacheprovider $(SCHEDULER_TESTS) $(MORE_TESTS) $(ARGS)
+	$(FULL)-vllm-$*/bin/python -m pytest $(ON_A_LAYER) $(SCHEDULER_TESTS) $(MORE_TESTS) $(ARGS)
 
 # Whatever the index offers today, supported or not.
 test-next: full
