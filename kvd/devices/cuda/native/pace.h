@@ -6,6 +6,13 @@
 #pragma once
 
 #include <stdint.h>
+#include <time.h>
+
+static inline double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + 1e-9 * time.tv_nsec;
+}
 
 typedef struct {
     double seconds_per_byte;
@@ -20,8 +27,8 @@ static inline double pace_due(const Pace *pace, int64_t bytes) {
     return pace->started + pace->seconds_per_byte * bytes;
 }
 
-/* The oldest batch has been found ended at `now`, and the next one counts as started. */
-static inline void pace_learn(Pace *pace, int64_t bytes, double now) {
+/* The oldest batch has been found ended at `polled`, and the next one counts as started. */
+static inline void pace_learn(Pace *pace, int64_t bytes, double polled) {
     double due = pace_due(pace, bytes);
     if (bytes >= LEAST_BYTES_TO_LEARN_FROM) {
         double proved = (pace->seen_busy - pace->started) / bytes;
@@ -29,5 +36,5 @@ static inline void pace_learn(Pace *pace, int64_t bytes, double now) {
         pace->seconds_per_byte = proved > lowered ? proved : lowered;
     }
     double ended = pace->seen_busy > due ? pace->seen_busy : due;
-    pace->started = ended < now ? ended : now;
+    pace->started = ended < polled ? ended : polled;
 }
