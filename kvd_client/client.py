@@ -53,6 +53,8 @@ class Client:
         self._dialled = 0.0
         self._attachment_ids = itertools.count(1)
         self._caches: list[Cache] = []
+        self._description: wire.Describe | None = None
+        self._described_to: Connection | None = None
         try:
             with suppress(*self._tolerated):
                 self._connect().greeting.result(timeout)
@@ -83,16 +85,26 @@ class Client:
         label: str = "",
         identity: Mapping[str, str] = {},
         wait: bool = True,
+        replaces: str = "",
     ) -> "Cache":
         """Lets the daemon copy to and from `memory`: a `SharedMemory`, a contiguous CUDA tensor or `VmmTensors`.
 
         Several layouts make one entry of several segments. `namespace` must change with everything
         that changes the bytes of a block; each `group` in it has entries of its own. `label` and
         `identity` are for people. Without `wait`, the outcome is in `Cache.attached`.
+
+        `replaces` is the namespace of this client's earlier weights. When that one has been detached and no
+        other client has it, its entries are the first to be evicted.
         """
         layouts, number = as_segments(layout), next(self._attachment_ids)
         request = partial(
-            wire.Attach, name=namespace, layouts=layouts, label=label, group=group, identity=dict(identity)
+            wire.Attach,
+            name=namespace,
+            layouts=layouts,
+            label=label,
+            group=group,
+            identity=dict(identity),
+            replaces=replaces,
         )
         cache = Cache(self, number, Namespace.of(namespace, layouts, group), request, export(memory))
         try:
@@ -109,6 +121,22 @@ class Client:
             cache.close()
             raise
         return cache
+
+    def describe_engine(
+        self, label: str, namespace: str, weights_version: str, refusal: str | None = None, caveat: str | None = None
+    ) -> None:
+        """Sets what `kvd status` says of this client's engine, in this daemon and in later ones. Never blocks."""
+        with self._lock:
+            self._description = wire.Describe(
+                _sentence(label),
+                _sentence(namespace),
+                _sentence(weights_version),
+                refusal and _sentence(refusal),
+                caveat and _sentence(caveat),
+            )
+            self._described_to = None
+            with suppress(KvdError):
+                self._connect()
 
     def lookup(self, groups: Sequence[wire.Want], *, readers: int = 1) -> PendingHit:
         """Finds and pins the longest prefix that every group can restore, for `readers` loads."""
@@ -189,6 +217,7 @@ class Client:
                 if not connection.error:
                     for cache in self._caches:
                         cache._retry(connection)
+                    self._send_description(connection)
                     return connection
                 refused = isinstance(connection.error, VersionMismatch | Overloaded)
                 if refused and time.monotonic() < self._dialled + _RETRY_AFTER_REFUSAL:
@@ -199,6 +228,13 @@ class Client:
                 cache._attach(self._connection)
             return self._connection
 
+    def _send_description(self, connection: Connection) -> None:
+        """Once the daemon has said which protocol it speaks."""
+        if self._description and connection.boot and self._described_to is not connection:
+            self._described_to = connection
+            if connection.version >= wire.DESCRIBE_VERSION:
+                connection.send(self._description, Future(ignore))
+
     def _send(self, request: wire.Request, future: F) -> F:
         try:
             self._connect().send(request, future)
@@ -208,6 +244,11 @@ class Client:
 
     def _tell(self, request: wire.Request) -> Future[None]:
         return self._send(request, Future(ignore))
+
+
+def _sentence(text: str) -> str:
+    """A path or a user's text may be too long, or not be valid Unicode."""
+    return text.encode(errors="backslashreplace").decode()[: wire.MAX_SENTENCE]
 
 
 class Cache:

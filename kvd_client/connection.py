@@ -59,7 +59,7 @@ class Connection:
         self._encoder = Encoder()
         self._ids = itertools.count(1)
         self._pending: dict[int, Future[Any]] = {}
-        self._version = wire.NEWEST_VERSION  # until the daemon has answered
+        self.version = wire.NEWEST_VERSION  # until the daemon has answered
         self._needed_versions: dict[int, int] = {}  # by request
 
         session = b"s" + os.urandom(15)  # a routing id must not start with a zero byte
@@ -166,13 +166,13 @@ class Connection:
         if isinstance(body, wire.Welcome | wire.Found):
             self.wants_tokens = body.wants_tokens
         if isinstance(body, wire.Welcome):
-            self._version = body.version
+            self.version = body.version
         needed_version = self._needed_versions.pop(request_id, 0)
         if isinstance(body, wire.Goodbye):
             self.afterlife = 0
         elif future := self._pending.pop(request_id, None):
-            if isinstance(body, wire.Refused) and needed_version > self._version:
-                speaks = f"this memory needs protocol {needed_version}, but the daemon speaks {self._version}"
+            if isinstance(body, wire.Refused) and needed_version > self.version:
+                speaks = f"this memory needs protocol {needed_version}, but the daemon speaks {self.version}"
                 future._fail(VersionMismatch(f"{speaks}; upgrade the daemon"))
             elif isinstance(body, wire.Refused):
                 future._fail(from_code(body.code, body.message))

@@ -14,6 +14,7 @@ from .layout import MAX_SEGMENTS, Layout, Namespace
 OLDEST_VERSION = 1
 NEWEST_VERSION = 2
 VMM_VERSION = 2  # the first with VmmMemory
+DESCRIBE_VERSION = 2  # the first with Describe
 
 MAX_MESSAGE = 32 << 20
 MAX_LIFELINE_MESSAGE = 64 << 10
@@ -21,6 +22,7 @@ MAX_BLOCKS = 1 << 17  # two million tokens, in blocks of 16
 MAX_GROUPS = 64
 MAX_NOTE = 64 << 10  # a block's tokens and extra keys, encoded; with more it is not announced
 MAX_ALLOCATIONS = 253  # the most descriptors that Linux passes with one message
+MAX_SENTENCE = 1024
 IPC_HANDLE_BYTES = 64
 
 Id = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
@@ -28,6 +30,7 @@ Hash = Annotated[bytes, Meta(min_length=1, max_length=256)]
 Hashes = Annotated[list[Hash], Meta(max_length=MAX_BLOCKS)]
 IpcHandle = Annotated[bytes, Meta(min_length=IPC_HANDLE_BYTES, max_length=IPC_HANDLE_BYTES)]
 Text = Annotated[str, Meta(max_length=128)]
+Sentence = Annotated[str, Meta(max_length=MAX_SENTENCE)]
 Salt = Annotated[bytes, Meta(max_length=256)]
 Identity = Annotated[dict[Text, Text], Meta(max_length=256)]
 BlockIds = Annotated[list[int], Meta(max_length=MAX_BLOCKS)]
@@ -106,11 +109,22 @@ class Attach(Message, frozen=True):
     label: Annotated[str, Meta(max_length=1024)] = ""
     group: Annotated[int, Meta(ge=0, lt=MAX_GROUPS)] = 0
     identity: Identity = {}  # what the name is a digest of, to tell why two engines do not share
+    replaces: Sentence = ""  # the name that this client had for its earlier weights
 
 
 class Detach(Message, frozen=True):
     attachment: Id
     returning: bool = False  # the daemon keeps its context and the pool's pinning until the session ends
+
+
+class Describe(Message, frozen=True):
+    """What `kvd status` says of the engine that this client belongs to. It changes nothing else."""
+
+    label: Sentence
+    namespace: Sentence
+    weights_version: Sentence
+    refusal: Sentence | None = None  # why it shares with no other engine
+    caveat: Sentence | None = None  # why some of its requests go uncached
 
 
 class Want(Struct, frozen=True):
@@ -298,6 +312,7 @@ Request = (
     | Renew
     | Release
     | Detach
+    | Describe
     | Ping
     | Status
     | Watch

@@ -9,7 +9,7 @@ Invariants:
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
 
@@ -28,6 +28,7 @@ from .table import ABSENT, Ints, State, Table
 # in vain, one is emptied outright: otherwise a new model could flush most of a scattered pool.
 _PATIENCE_SLABS = 4
 _LOOK_AHEAD = 64
+_ONE_TURN = 2048  # entries between turns of the event loop
 
 
 @dataclass(eq=False, slots=True)
@@ -70,6 +71,15 @@ class Index:
         if space := self.spaces.get(namespace):
             return np.fromiter(map(space.entries.get, hashes, repeat(ABSENT)), np.int64, len(hashes))
         return np.zeros(len(hashes), np.int64)
+
+    def in_turns(self, name: str | None) -> Iterator[Ints]:
+        """The entries of one name or of all, newest first, a few at a time. The index may change in between."""
+        held = [(each, list(space.entries)) for each, space in self.spaces.items() if name in (None, each.name)]
+        for namespace, hashes in held:
+            hashes.reverse()
+            for start in range(0, len(hashes), _ONE_TURN):
+                entries = self.find(namespace, hashes[start : start + _ONE_TURN])
+                yield entries[entries != ABSENT]
 
     def hold(self, entries: Ints) -> None:
         """Takes a reference on each of `entries`, which are distinct."""

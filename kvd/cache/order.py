@@ -1,6 +1,6 @@
 """The order of eviction: one queue by recency for each kind of entry, and the least worth of their heads goes.
 
-With no evidence that the kinds differ, that is LRU.
+With no evidence that the kinds differ, that is LRU. Demoted entries go before all others, unless they are used again.
 """
 
 import numpy as np
@@ -18,11 +18,12 @@ class Order:
         self.by_age = policy == "lru"
         self._table = table
         self._queues = [Recency() for _ in range(KINDS)]
+        self._demoted = Recency()
         self._hits: list[Ints] = []
         self._chosen = (0, -1)  # the queue that is being evicted from, and the time of that run of entries
 
     def __contains__(self, entry: int) -> bool:
-        return entry in self._queue_of(entry)
+        return entry in self._queue_of(entry) or entry in self._demoted
 
     def inserted(self, entries: Ints) -> None:
         self._table.kind[entries] = self.history.access(self._table.tag[entries], 0)
@@ -38,16 +39,24 @@ class Order:
     def touch(self, prefix: Ints) -> None:
         self._count_hits()
         self._table.used_at[prefix] = self.history.now
+        self._demoted.forget(prefix)
         for queue, members in self._by_queue(prefix):
             queue.touch(members)
         self._chosen = (0, -1)
 
+    def demote(self, entries: Ints) -> None:
+        """They go in the order given."""
+        self._demoted.touch(entries[::-1])
+
     def forget(self, entries: Ints) -> None:
+        self._demoted.forget(entries)
         for queue, members in self._by_queue(entries):
             queue.forget(members)
 
     def first(self, most: int) -> Ints:
         """The next to evict. A queue, once chosen, gives a whole request's, and more while it ranks lowest."""
+        if self._demoted.peek():
+            return self._demoted.oldest(most)
         if self.by_age:
             return self._queues[0].oldest(most)
         table, (kind, used_at) = self._table, self._chosen

@@ -33,7 +33,8 @@ class Recency:
         self._latest[prefix] = np.arange(self._tail - 1, start - 1, -1)
 
     def forget(self, entries: Ints) -> None:
-        self._latest[entries[entries < len(self._latest)]] = _OUT
+        if self._head < self._tail:
+            self._latest[entries[entries < len(self._latest)]] = _OUT
 
     def peek(self) -> int:
         """The least recently used entry, or ABSENT."""

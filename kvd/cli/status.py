@@ -28,6 +28,12 @@ def shares(parts: dict[str, float], whole: float) -> str:
     return ", ".join(f"{count / whole:.1%} {name}" for name, count in parts.items() if count) or "none"
 
 
+def _engine_line(engine: dict[str, Any]) -> str:
+    sharing = f"shares in namespace {engine['namespace'][:16]}" if engine["shares"] else "does not share"
+    line = f"{engine['label']}, pid {engine['pid']}, weights version {engine['weights_version']!r}, {sharing}"
+    return f"{line}: {engine['reason']}" if engine["reason"] else line
+
+
 def rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
     pool, counters = status["pool"], status["counters"]
     if status["paused"]:
@@ -71,6 +77,8 @@ def rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
         size = format_size(each["entry_bytes"])
         where = f"on {each['device']}, copied by {each['copies']}, namespace {each['namespace'][:16]}"
         yield "attached", f"{each['label']}, pid {each['pid']}: {each['blocks']} blocks, entries of {size}, {where}"
+    for each in status.get("engines", ()):  # an older daemon has none
+        yield "engine" if each["shares"] else "WARNING", _engine_line(each)
     for line in status["cannot_share"]:
         yield "WARNING", line
     for each in status["events"]:

@@ -7,11 +7,9 @@ from kvd_client import wire
 from kvd_client.errors import BadRequest, KvdError
 
 from ..answers import Answer
-from ..cache.table import ABSENT
 from ..events.announcer import Announcer
 from ..node import Node
 
-_PURGE_STEP = 2048  # entries between turns of the event loop
 log = logging.getLogger(__name__)
 
 
@@ -60,12 +58,9 @@ class Admin:
     async def _purge_pool(self, name: str | None) -> int:
         """An entry that is pinned or in a copy keeps its slot until that has ended."""
         cache, count = self._node.cache, 0
-        held = [(each, list(space.entries)) for each, space in cache.spaces.items() if name in (None, each.name)]
-        for namespace, hashes in held:
-            for start in range(0, len(hashes), _PURGE_STEP):
-                entries = cache.find(namespace, hashes[start : start + _PURGE_STEP])
-                cache.drop(entries := entries[entries != ABSENT])
-                count += len(entries)
-                await asyncio.sleep(0)
+        for entries in cache.in_turns(name):
+            cache.drop(entries)
+            count += len(entries)
+            await asyncio.sleep(0)
         self._node.announce()
         return count

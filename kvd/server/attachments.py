@@ -84,11 +84,13 @@ class Attachments:
                 raise BadRequest(f"the attachment id {request.attachment} is in use")
             blocks, label = request.layouts[0].blocks, request.label or request.name
             engine = Engine(label, request.name, request.identity)
+            for earlier in session.attachments.values():
+                earlier.is_replaced |= earlier.namespace.name == request.replaces != request.name
             session.attachments[request.attachment] = Attachment(
                 mapping, share, namespace, blocks, engine, session.jobs
             )
             self._node.counters.name_model(request.name, label)
-            self._compare_engines()
+            self._compare_engines(request.replaces)
         except AttachFailed as error:
             log.warning("pid %d cannot attach: %s", session.pid, error)
             raise
@@ -103,11 +105,20 @@ class Attachments:
             log.warning("an entry of %r does not fit in the pool, so none is stored; raise --pool-size", label)
         return wire.Done()
 
-    def _compare_engines(self) -> None:
-        cached = {namespace.name for namespace in self._node.cache.spaces}
-        self._node.identities.set_attached([each.engine for each in self], cached)
+    def _compare_engines(self, replaced: str = "") -> None:
+        """Weights that were replaced on purpose are no reason to warn."""
+        cached = {namespace.name for namespace in self._node.cache.spaces} - {replaced}
+        current = [each for each in self if not each.is_replaced]
+        self._node.identities.set_attached([each.engine for each in current], cached)
         if self.changed:
-            self.changed([(each.engine.label, each.namespace.name) for each in self])
+            self.changed([(each.engine.label, each.namespace.name) for each in current])
+
+    async def _demote(self, name: str) -> None:
+        for entries in self._node.cache.in_turns(name):
+            if any(each.namespace.name == name for each in self):
+                return
+            self._node.cache.order.demote(entries)
+            await asyncio.sleep(0)
 
     async def _map(self, request: wire.Attach, share: Share, fds: list[int]) -> Mapping:
         memory = request.memory
@@ -128,6 +139,8 @@ class Attachments:
         await attachment.mapping.close()
         log.info("pid %d detached %r", session.pid, attachment.engine.label)
         self._compare_engines()
+        if attachment.is_replaced:
+            await self._demote(attachment.namespace.name)
         session.changing -= 1
         self._node.announce()
         return wire.Done()

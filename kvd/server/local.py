@@ -134,6 +134,8 @@ class LocalServer:
                 self.hits.release(request.hit)
             case wire.Detach():
                 return self.attachments.detach(session, request.attachment, returning=request.returning)
+            case wire.Describe():
+                session.description = request
             case wire.Status():
                 return wire.Report(self._status())
             case wire.Watch():

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from kvd_client.errors import BadRequest
 from kvd_client.layout import Namespace
+from kvd_client.wire import Describe
 
 from ..devices.mapping import Mapping
 from ..devices.rectangles import Share
@@ -23,6 +24,7 @@ class Attachment:
     engine: Engine
     quota: limits.Quota  # of its client's jobs
     jobs: int = 0
+    is_replaced: bool = False  # its engine has other weights now, and only finishes the copies under way
 
 
 @dataclass(eq=False)
@@ -40,6 +42,7 @@ class Session:
     jobs: limits.Quota = field(default_factory=lambda: limits.Quota("queued jobs", limits.JOBS, "wait for some"))
     deadline: asyncio.TimerHandle | None = None  # for the greeting
     ending: bool = False
+    description: Describe | None = None
 
     @property
     def can_queue(self) -> bool:

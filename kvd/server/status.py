@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kvd_client.version import VERSION
-from kvd_client.wire import NEWEST_VERSION
+from kvd_client.wire import NEWEST_VERSION, Describe
 
 from ..cache.table import State
 from ..cluster.member import Member
@@ -73,6 +73,7 @@ def describe(node: Node, local: LocalServer, member: Member | None) -> dict[str,
             }
             for session, each in attached
         ],
+        "engines": [_engine(session.pid, session.description) for session in local.sessions if session.description],
         "cannot_share": node.identities.conflicts(),
         "tickets": node.tickets.pinning,
         "draining": node.draining,
@@ -80,4 +81,15 @@ def describe(node: Node, local: LocalServer, member: Member | None) -> dict[str,
         "gpus": local.attachments.cuda.describe() if local.attachments.cuda else [],
         **(member.describe() if member else {"peers": [], "directory": None}),
         **node.counters.snapshot(),
+    }
+
+
+def _engine(pid: int, description: Describe) -> dict[str, Any]:
+    return {
+        "pid": pid,
+        "label": description.label,
+        "namespace": description.namespace,
+        "weights_version": description.weights_version,
+        "shares": description.refusal is None,
+        "reason": description.refusal or description.caveat,
     }
