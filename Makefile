@@ -11,7 +11,7 @@ PARALLEL = -n 3 --dist loadfile --no-loadscope-reorder
 # A layered environment would also load the pytest plugins of the packages that it hides.
 ON_A_LAYER = -q -p no:cacheprovider --disable-plugin-autoload -p timeout -p xdist
 WITH_VLLM = tests/engine tests/devices tests/cluster tests/start_matrix
-SCHEDULER_TESTS = $(addprefix tests/engine/test_,engine_events.py handoff.py identity.py models.py scheduler.py start.py)
+SCHEDULER_TESTS = $(addprefix tests/engine/test_,$(addsuffix .py,engine_events handoff identity models scheduler settings_audit start updates))
 C_SOURCES = kvd/devices/_copy.c $(wildcard kvd/devices/cuda/native/*)
 unexport PYTHONDONTWRITEBYTECODE
 

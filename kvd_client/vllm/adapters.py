@@ -1,69 +1,112 @@
-"""An identity for a LoRA adapter. vLLM's hashes cover its name and path, but not its content.
+"""A worker's view of its LoRA adapters. vLLM's hashes cover their names and paths, but not their content.
 
-The scheduler cannot see what the workers have loaded, only the files. So an adapter is cached only
-while its files are the ones that the workers must have read.
+A worker reads an adapter when it is added, when it is first used, after it was evicted, and with
+`load_inplace` in every step. So an adapter's salt is taken from its files around each such read.
+For an adapter that is not in memory, it is that of the files that the next read would find.
 """
 
 import hashlib
-import os
-import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import try_to_load_from_cache
-from vllm import envs
-
-from .log import log
-from .weights import digest_files
+from . import files, hub, settings, weights
+from .compat import engine
+from .log import Throttled
+from .metadata import AdapterKey, Salt, adapter_key
 
 _CONFIG = "adapter_config.json"
 
-
-class _Known(NamedTuple):
-    directory: Path
-    files: list[tuple[str, int, int, int]]
-    salt: bytes
+_Stamps = list[tuple[str, int, int, int]]
 
 
-class Adapters:
-    def __init__(self, lora_config: Any) -> None:
-        self._settings = repr([getattr(lora_config, name, None) for name in ("lora_dtype", "target_modules")])
-        self._started = time.time_ns()
-        self._known: dict[tuple[str, str], _Known | None] = {}
+class _OnDisk(NamedTuple):
+    stamps: _Stamps
+    salt: Salt
 
-    def salt(self, lora_request: Any) -> bytes | None:
-        """Empty for no adapter, and None for one that cannot be cached."""
-        if not lora_request:
-            return b""
-        key = lora_request.lora_name, lora_request.lora_path
+
+class LoadedAdapters:
+    def __init__(self, config: Any, worker: Any) -> None:
+        lora = config.lora_config
+        self._settings = repr([getattr(lora, name, None) for name in ("lora_dtype", "target_modules")])
+        if unusual := settings.changed(config, settings.OF_ADAPTERS):
+            self._settings += repr(unusual)
+        self._on_disk: dict[str, _OnDisk] = {}
+        self._in_memory: dict[int, Salt] = {}
+        self._told: dict[AdapterKey, Salt] = {}
+        self._news: list[tuple[AdapterKey, Salt]] = []
+        self._log = Throttled()
+        self._store = engine.AdapterStore(worker if lora else None, self._read)
+
+    def tell(self, lora_request: Any) -> None:
+        self._tell(adapter_key(lora_request), self._salt(lora_request))
+
+    def confirm(self, lora_request: Any, salt: bytes, *, has_computed: bool) -> bool:
+        """Whether the scheduler's salt is right. If not, it is told."""
+        actual = self._salt(lora_request, has_computed=has_computed)
+        if actual != salt:
+            self._tell(adapter_key(lora_request), actual)
+        return actual == salt
+
+    def take_news(self) -> list[tuple[AdapterKey, Salt]]:
+        news = self._news
+        self._news = []
+        return news
+
+    def _tell(self, key: AdapterKey, salt: Salt) -> None:
+        self._told[key] = salt
+        self._news.append((key, salt))
+
+    def _salt(self, lora_request: Any, *, has_computed: bool = False) -> Salt:
+        number = lora_request.lora_int_id
+        will_stay = self._store.holds(number) and not lora_request.load_inplace
+        if will_stay or (has_computed and number in self._in_memory):
+            return self._in_memory.get(number)
+        return self._salt_of_files(lora_request)
+
+    def _read(self, lora_request: Any, read: Callable[[], Any]) -> Any:
+        before = _stamps(_directory(lora_request))
+        adapter = read()
+        salt = self._salt_of_files(lora_request) if engine.is_read_from_files(lora_request) else None
+        # An adapter from the hub has no files until that read has fetched them.
+        is_fetched = not before and hub.commit_of(_directory(lora_request))
+        if before != _stamps(_directory(lora_request)) and not is_fetched:
+            self._log.warning("kvd does not cache the adapter %r: it changed as it was read", lora_request.lora_name)
+            salt = None
+        self._in_memory[lora_request.lora_int_id] = salt
+        key = adapter_key(lora_request)
+        if key not in self._told or self._told[key] != salt:
+            self._tell(key, salt)
+        return adapter
+
+    def _salt_of_files(self, lora_request: Any) -> Salt:
+        directory = _directory(lora_request)
+        stamps = _stamps(directory)
+        known = self._on_disk.get(lora_request.lora_path)
+        if not known or known.stamps != stamps:
+            known = self._on_disk[lora_request.lora_path] = _OnDisk(stamps, self._digest(lora_request, directory))
+        if known.salt and lora_request.is_3d_lora_weight:
+            return known.salt + b"3d"
+        return known.salt
+
+    def _digest(self, lora_request: Any, directory: Path) -> Salt:
         try:
-            if key not in self._known:
-                self._known[key] = self._identify(lora_request)
-            elif (known := self._known[key]) and _files(known.directory) != known.files:
-                raise ValueError("its files have changed; give the new one another name or path")
-        except (OSError, ValueError, LookupError, TypeError, MemoryError, OverflowError) as error:
-            self._known[key] = None
-            log.warning("kvd does not cache the adapter %r: %s", lora_request.lora_name, error)
-        known = self._known[key]
-        return known.salt if known else None
-
-    def _identify(self, lora_request: Any) -> _Known:
-        directory = Path(lora_request.lora_path).expanduser()
-        if from_hub := not directory.exists():
-            cached = try_to_load_from_cache(lora_request.lora_path, _CONFIG)
-            directory = Path(cached).parent if isinstance(cached, str) else directory
-        files = _files(directory)
-        # vLLM may have loaded it at start, unless adapters come while it runs.
-        is_new = not from_hub and any(changed > self._started for *_, changed in files)
-        if is_new and not (envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING or lora_request.load_inplace):
-            raise ValueError("its files are newer than the engine, which may have read older ones")
-        if not (weights := digest_files(directory)):
-            raise ValueError(f"there are no weights in {directory}")
-        digest = hashlib.sha256(f"{weights} {self._settings}".encode() + (directory / _CONFIG).read_bytes())
-        return _Known(directory, files, digest.digest())
+            tensors = weights.digest_files(directory)
+            if not tensors:
+                raise ValueError(f"there are no weights in {directory}")
+            return hashlib.sha256(f"{tensors} {self._settings}".encode() + (directory / _CONFIG).read_bytes()).digest()
+        except weights.UNREADABLE as error:
+            self._log.warning("kvd does not cache the adapter %r: %s", lora_request.lora_name, error)
+            return None
 
 
-def _files(directory: Path) -> list[tuple[str, int, int, int]]:
-    with os.scandir(directory) as entries:
-        found = {each.name: each.stat() for each in entries if each.name.startswith("adapter_")}
-    return sorted((name, each.st_ino, each.st_size, each.st_ctime_ns) for name, each in found.items())
+def _directory(lora_request: Any) -> Path:
+    return hub.directory_of(lora_request.lora_path, file=_CONFIG)
+
+
+def _stamps(directory: Path) -> _Stamps:
+    try:
+        found = {path.name: path.stat() for path in files.visible(directory, "adapter_*")}
+    except OSError:
+        return []
+    return [(name, status.st_ino, status.st_size, status.st_ctime_ns) for name, status in found.items()]

@@ -35,7 +35,7 @@ class Announcements:
         self._client = client
         self._told: dict[tuple[int | None, str, bytes], None] = {}  # group, medium and hash, parents first
         self._watch: Future[Changes] | None = None  # None while what was told is being withdrawn
-        self._watched: tuple[int | None, bytes] = None, b""  # boot id and scope
+        self._watched: tuple[int | None, str] = None, ""  # boot id and namespace
         self._promised_until = float("inf")  # until the first step, however long the engine takes to start
         self._linger_until = self._stepped = 0.0
         compat.after_local_reset(block_pool, self._start_over)
@@ -51,22 +51,22 @@ class Announcements:
     def linger(self) -> None:
         self._linger_until = time.monotonic() + _LINGER
 
-    def take(self, namespace: str, scope: bytes) -> list[Any]:
+    def take(self, namespace: str) -> list[Any]:
         self._stepped = time.monotonic()
         self._promised_until = min(self._promised_until, self._stepped + _PATIENCE)
-        watch, wanted = self._watch, (self._client.boot, scope)
+        watch, wanted = self._watch, (self._client.boot, namespace)
         if watch and (wanted != self._watched or (watch.done() and watch.exception())):
             watch = self._watch = None
         events: list[Change] = []
         if watch and watch.done():
             events, more = watch.result().events, watch.result().more
             self._remember(events)
-            self._ask(namespace, scope, fresh=False, soon=more)
+            self._ask(namespace, fresh=False, soon=more)
         elif not watch and self._told:
             events = self._withdraw()
         elif not watch and wanted[0]:
             self._watched = wanted
-            self._ask(namespace, scope, fresh=True, soon=True)
+            self._ask(namespace, fresh=True, soon=True)
         return [_for_vllm(event) for event in events]
 
     def _start_over(self) -> None:
@@ -74,8 +74,8 @@ class Announcements:
         self._told = {}
         self._watch = None
 
-    def _ask(self, namespace: str, scope: bytes, *, fresh: bool, soon: bool) -> None:
-        self._watch = self._client.watch(namespace, scope=scope, fresh=fresh)
+    def _ask(self, namespace: str, *, fresh: bool, soon: bool) -> None:
+        self._watch = self._client.watch(namespace, fresh=fresh)
         self._promised_until = time.monotonic() + _PATIENCE if soon else 0
 
     def _remember(self, events: list[Change]) -> None:

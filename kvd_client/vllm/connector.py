@@ -13,11 +13,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from . import compat, groups, memory, namespace, options, pages, parallel, register, support
+from .adapters import LoadedAdapters
+from .compat import engine
+from .loaded import LoadedWeights
 from .log import log
 from .metadata import Jobs, Outcomes
 from .scheduler import SchedulerHalf
 from .stats import Metrics, Stats
-from .worker import WorkerHalf
+from .worker import Rank, WorkerHalf
 
 register()  # MultiConnector finds a connector's stats by name, even if it was given a module path
 
@@ -90,14 +93,15 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
         config, cache_config = self._vllm_config, self._kv_cache_config
         parallel.require_one_node(config)
         shares = parallel.shares_of(config, len(cache_config.kv_cache_groups), pages.pages_of(cache_config, kv_caches))
-        identity = namespace.identity_of(config, shares, self._options.weights_id)
-        identities = parallel.gather_all(config, identity)
-        if differing := [
-            name for name, value in identity.items() if any(each.get(name) != value for each in identities)
-        ]:
-            support.refuse(f"ranks that differ in {', '.join(differing)}", "Give all workers one environment")
+        worker = engine.find_worker()
+        weights = LoadedWeights(worker)
+        identity = namespace.identity_of(config, shares, self._options, weights.model)
+        _require_agreement(parallel.gather_all(config, identity.at_start))
+        number, _ = parallel.position(config)
+        label = str(config.model_config.served_model_name)
+        rank = Rank(number, label, identity, weights, LoadedAdapters(config, worker))
         shared = memory.share(kv_caches.values(), self._options.gpu_export) if kv_caches else None
-        self._worker = WorkerHalf(self._options, shared, shares, identity, str(config.model_config.served_model_name))
+        self._worker = WorkerHalf(self._options, shared, shares, rank)
 
     def unregister_kv_caches(self) -> None:
         self._worker.sleep()
@@ -108,8 +112,7 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
     def bind_connector_metadata(self, connector_metadata: Jobs) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._exception_before = sys.exception()
-        if connector_metadata.wants_namespaces:
-            self._worker.tell_namespaces()
+        self._worker.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         for job in self._get_connector_metadata().loads:
@@ -123,10 +126,12 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
 
     def wait_for_save(self) -> None:
         # vLLM calls this from a `finally`, so also after a forward pass that raised and left no KV.
-        if sys.exception() not in (None, self._exception_before):
+        has_failed = sys.exception() not in (None, self._exception_before)
+        if has_failed and not compat.may_discard_steps(self._vllm_config):  # then these are earlier steps' stores
             self._worker.stop_storing()
         for job in self._get_connector_metadata().stores:
             self._worker.store(job)
+        self._worker.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         loaded = self._worker.poll()
@@ -159,9 +164,8 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_meta(self, scheduler_output: Any) -> Jobs:
         blocks = scheduler_output.kv_connector_block_state
-        return self._scheduler.end_step(
-            scheduler_output.num_scheduled_tokens, blocks.boundary_state_offloads if blocks else {}
-        )
+        states = blocks.boundary_state_offloads if blocks else {}
+        return self._scheduler.end_step(scheduler_output, scheduler_output.num_scheduled_tokens, states)
 
     def update_connector_output(self, connector_output: Any) -> None:
         loads = connector_output.finished_recving or (), connector_output.failed_recving
@@ -187,3 +191,9 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
     def reset_cache(self) -> bool:
         self._scheduler.reset()
         return True
+
+
+def _require_agreement(ranks: list[namespace.Fields]) -> None:
+    differing = sorted({name for fields in ranks for name in fields if len({rank.get(name) for rank in ranks}) > 1})
+    if differing:
+        support.refuse(f"ranks that differ in {', '.join(differing)}", "Give all workers one environment")

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..futures import Future
 from ..wire import Issued
+from .sharing import Scope
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Prefill:
     issued: Future[Issued] | None = None
     extended: float = 0.0
     stored: bool = False
+    attempt: int = 0  # a ticket that was withdrawn is not issued again
 
 
 @dataclass
@@ -57,11 +59,11 @@ class Story:
 @dataclass
 class Followed:
     request: Any
-    adapter: bytes
     stored_blocks: list[int]  # by group: the daemon has these, or has been sent them
     prefill: Prefill | None = None
     decode: Decode | None = None  # until the ticket has been used
-    epoch: bytes = b""  # in which its KV was computed
+    is_cacheable: bool = True
+    scope: Scope | None = None  # of its KV; None if it has none that kvd can name
     local_tokens: int = 0
     offered_tokens: int = 0
     computing: bool = False  # until then vLLM counts blocks as computed that are only being loaded
@@ -69,7 +71,3 @@ class Followed:
     load_started: float = 0.0
     may_load: bool = True  # not after a failed load, which vLLM would ask for again without end
     story: Story = field(default_factory=Story)
-
-    @property
-    def salt(self) -> bytes:
-        return self.epoch + self.adapter

@@ -53,9 +53,19 @@ class Handoffs:
         if boot := self._client.boot:
             # The requests of one n>1 call are numbered before a common id, and only one's ticket is passed on.
             call = re.sub(r"^\d+_", "", request_id).encode(errors="replace")
-            secret = hmac.digest(self._key, call + prefill.handoff.tail, "sha256")[: tickets.SECRET_BYTES]
+            subject = call + prefill.handoff.tail + bytes(prefill.attempt)
+            secret = hmac.digest(self._key, subject, "sha256")[: tickets.SECRET_BYTES]
             prefill.ticket = tickets.make(boot, secret)
             prefill.issued, prefill.extended = self._client.issue(prefill.ticket, wants), time.monotonic()
+
+    def withdraw(self, prefill: Prefill) -> None:
+        """Its blocks will be computed again, for another namespace."""
+        if prefill.ticket:
+            self._client.decline(prefill.ticket)
+        prefill.ticket = ""
+        prefill.issued = None
+        prefill.stored = False
+        prefill.attempt += 1
 
     def keep_alive(self, prefill: Prefill) -> None:
         issued = prefill.issued
@@ -84,7 +94,7 @@ class Handoffs:
         if request.status.name not in _NO_ERROR:
             return False
         if not (issued := prefill.issued):
-            trouble: object = "the daemon is absent or silent"
+            trouble: object = "the request is not cached, or the daemon is absent or silent"
         elif not (trouble := issued.done() and (issued.exception() or issued.result().refusal)) and not prefill.stored:
             trouble = "its blocks could not all be stored"
         if trouble:

@@ -36,6 +36,10 @@ class Holds:
     def held(self) -> int:
         return self._limit - self.room
 
+    def blocks(self) -> list[Any]:
+        """Each once for every reference."""
+        return [block for hold in self._holds.values() for block in hold.blocks]
+
     def awaits(self, job: int) -> bool:
         """Whether `job` or an older one is within its deadline."""
         return min(self._in_time, default=job + 1) <= job
@@ -56,9 +60,10 @@ class Holds:
             if hold := self._holds.get(job):
                 hold.ranks_left -= 1
                 if not hold.ranks_left:
-                    self._give_back(job)
+                    self.give_back(job)
 
-    def _give_back(self, job: int) -> None:
+    def give_back(self, job: int) -> None:
+        """When every rank has ended the job, or none has been sent it."""
         hold = self._holds.pop(job)
         self._in_time.discard(job)
         self._block_pool.free_blocks(reversed(hold.blocks))  # so that vLLM, too, evicts the tail first

@@ -20,11 +20,37 @@ class _Open:
     pending: PendingHit
     blocks: int
     renewed: float
+    former: PendingHit | None = None  # the same lookup under the namespace's former name
+    is_former: bool = False  # that one's hit was the longer
     seconds: float = 0.0  # until the scheduler saw the answer
+
+    def wait(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        return all(pending.wait(max(0.0, deadline - time.monotonic())) for pending in self.all_pending)
+
+    @property
+    def all_pending(self) -> list[PendingHit]:
+        return [self.pending, self.former] if self.former else [self.pending]
 
     @property
     def hit(self) -> Hit | None:
-        return self.pending.result() if self.pending.done() and not self.pending.exception() else None
+        if not all(pending.done() for pending in self.all_pending):
+            return None
+        if self.former:
+            self.is_former = _tokens(self.former) > _tokens(self.pending)
+            _release(self.pending if self.is_former else self.former)
+            self.pending = self.former if self.is_former else self.pending
+            self.former = None
+        return None if self.pending.exception() else self.pending.result()
+
+
+def _tokens(pending: PendingHit) -> int:
+    return 0 if pending.exception() else pending.result().tokens
+
+
+def _release(pending: PendingHit) -> None:
+    if not pending.done() or _tokens(pending):
+        pending.release()
 
 
 class Lookups:
@@ -62,13 +88,20 @@ class Lookups:
         blocks = sum(each.blocks for each in self._open.values())
         return len(self._open) * share < _MOST_OPEN and blocks * share < self._block_budget
 
-    def start(self, request_id: str, wants: Sequence[Want], ticket: str | None = None) -> None:
+    def start(
+        self, request_id: str, wants: Sequence[Want], ticket: str | None = None, former: Sequence[Want] = ()
+    ) -> None:
         client = self._client
         pending = (
             client.lookup(wants, readers=_READERS) if ticket is None else client.pull(ticket, wants, readers=_READERS)
         )
         blocks = sum(min(len(want.hashes), want.window or len(want.hashes)) for want in wants)
-        self._open[request_id] = _Open(pending, blocks, time.monotonic())
+        self._open[request_id] = _Open(
+            pending, blocks, time.monotonic(), client.lookup(former, readers=_READERS) if former else None
+        )
+
+    def is_former(self, request_id: str) -> bool:
+        return self._open[request_id].is_former
 
     def seconds(self, request_id: str) -> float:
         return self._open[request_id].seconds
@@ -76,7 +109,7 @@ class Lookups:
     def is_settled(self, request_id: str) -> bool:
         """Whether the lookup has been answered, has failed or has run out of time."""
         lookup, start = self._open[request_id], time.monotonic()
-        answered = lookup.pending.wait(max(0.0, self._patience))
+        answered = lookup.wait(max(0.0, self._patience))
         self._patience -= time.monotonic() - start
         if answered:
             lookup.seconds = lookup.seconds or time.monotonic() - lookup.renewed
@@ -107,14 +140,9 @@ class Lookups:
         return self._open.pop(request_id).pending.result()
 
     def close(self, request_id: str) -> None:
-        if (lookup := self._open.pop(request_id, None)) and (
-            not lookup.pending.done() or (lookup.hit and lookup.hit.tokens)
-        ):
-            lookup.pending.release()
-
-    def close_all(self) -> None:
-        for request_id in list(self._open):
-            self.close(request_id)
+        lookup = self._open.pop(request_id, None)
+        for pending in lookup.all_pending if lookup else ():
+            _release(pending)
 
     def end_step(self) -> None:
         self._patience = _PATIENCE

@@ -1,53 +1,161 @@
-"""Everything that changes a block's bytes or its key. vLLM's hashes carry no model identity."""
+"""Everything that changes a block's bytes or its key. vLLM's hashes carry no model identity.
+
+A namespace's name is the digest of named fields. Stored entries must keep their names, so a field
+that was not in kvd 0.1 is left out wherever it says nothing. Where a name has changed although the
+former one was right, the engine looks prompts up under both.
+"""
 
 import hashlib
 import json
 import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import torch
 import vllm
 
-from . import compat, parallel, weights
+from . import compat, files, hub, media, parallel, sampling, settings, weights
 from .log import log
+from .options import Options
+from .weights import Weights
 
 _NOT_IDENTITY = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
 _LONGEST_VALUE = 48
 _MOST_CONFIG_FIELDS = 200
+_FORMER_VLLM = "0.33."  # the only release that kvd 0.1 supported
+# Backends that write a page with the same kernel, or to the same format.
+_PAGE_FAMILIES = {
+    **dict.fromkeys(["FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"], "keys and values"),
+    **dict.fromkeys(["CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA"], "latents"),
+    **dict.fromkeys(["TOKENSPEED_MLA", "TRITON_MLA"], "latents"),
+}
+
+Fields = dict[str, str]
+"""Each as a short text, or else as its digest."""
 
 
-def identity_of(config: Any, shares: list[parallel.Share], weights_id: str | None) -> dict[str, str]:
-    """Each field as a short text, or else as its digest."""
-    fields = {name: _text(value) for name, value in _fields(config, shares, weights_id).items()}
+@dataclass(frozen=True)
+class Identity:
+    at_start: Fields
+    without_weights: Fields
+    former_name: str | None = None  # for requests without media, while the weights are those of the start
+    changed_file: str | None = None  # during the start, so that `at_start` has a random name for the weights
+    has_random_hashes: bool = False
+
+    def with_weights(self, name: str) -> Fields:
+        return self.without_weights | _shorten({"weights": name})
+
+
+def identity_of(config: Any, shares: list[parallel.Share], options: Options, model: Any = None) -> Identity:
+    """Every rank must call this at once. `model` is the worker's torch module."""
+    try:
+        target, draft = _weights_of(config, options.weights_id)
+    except weights.UNREADABLE as error:  # vLLM has just read the same files
+        changed_file: object = f"{config.model_config.model} ({error})"
+    else:
+        changed_file = files.first_changed([*target.depends_on, *draft.depends_on], compat.started_ns(config))
+    changed_file = next(filter(None, parallel.gather_all(config, changed_file)), None)
+    if changed_file:
+        target = draft = Weights(parallel.gather_all(config, f"private {os.urandom(16).hex()}")[0], None)
+
+    spelt = _fields_as_spelt(config, shares)
+    omitted = _fields_that_were_omitted(config, shares, model)
+    fields = _canonical(spelt) | omitted | _media_fields(config)
+    if options.compat_id is not None:
+        fields = _declared_compatible(fields, shares, options.compat_id)
+    drafter = _drafter(config)
+    at_start = _shorten(fields | _weights_fields(target.name, draft.name, drafter))
     log.debug("kvd's namespace is made of %s", fields)
-    if fields["PYTHONHASHSEED"] == "unset" and "xxhash" in fields["prefix_caching_hash_algo"]:
-        log.warning("with this prefix_caching_hash_algo each engine draws its own seed; set PYTHONHASHSEED to share")
-        fields["PYTHONHASHSEED"] = f"unset, so random in {config.instance_id}"
-    return {name: text if len(text) <= _LONGEST_VALUE else _digest(text)[:32] for name, text in fields.items()}
+
+    former_name = None
+    if vllm.__version__.startswith(_FORMER_VLLM) and target.former_name and draft.former_name and not omitted:
+        former_name = name_of(_shorten(spelt | _weights_fields(target.former_name, draft.former_name, drafter)))
+    return Identity(
+        at_start,
+        without_weights=_shorten(fields | _weights_fields("", "", drafter)),
+        former_name=None if former_name == name_of(at_start) else former_name,
+        changed_file=str(changed_file) if changed_file else None,
+        has_random_hashes=_has_random_hashes(config),
+    )
 
 
-def name_of(identity: dict[str, str]) -> str:
-    return _digest(_text(identity))
+def name_of(fields: Fields) -> str:
+    return _digest(_text(fields))
 
 
-def _fields(config: Any, shares: list[parallel.Share], weights_id: str | None) -> dict[str, Any]:
-    model, cache, drafter = config.model_config, config.cache_config, config.speculative_config
-    model_config, multimodal = _portable(model.hf_config.to_dict()), model.multimodal_config
+# Weights
+
+
+def _keeps_draft_kv(config: Any) -> bool:
+    return bool(config.speculative_config) and config.speculative_config.method != "ngram"
+
+
+def _weights_of(config: Any, weights_id: str | None) -> tuple[Weights, Weights]:
+    """The model's and the drafter's, which are the same if there is no drafter."""
+    if weights_id:
+        return Weights(weights_id, weights_id), Weights(weights_id, weights_id)
+    digester = _SharedDigester(config)
+    target = weights.describe(config.model_config, config.load_config, digester)
+    if not _keeps_draft_kv(config):
+        return target, target
+    drafter = config.speculative_config
+    load_config = drafter.draft_load_config or config.load_config
+    return target, weights.describe(drafter.draft_model_config, load_config, digester)
+
+
+class _SharedDigester:
+    """The ranks divide the files among them, so that an engine reads each once."""
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+        self._digests: dict[Path, bytes] = {}
+
+    def __call__(self, paths: list[Path]) -> dict[Path, bytes]:
+        rank, ranks = parallel.position(self._config)
+        unread = [path for path in paths if path not in self._digests]
+        try:
+            ours = sampling.digest_each(unread[rank::ranks])
+        except weights.UNREADABLE:
+            ours = {}  # the other ranks are waiting; the digest that is missing raises in all
+        for digests in parallel.gather_all(self._config, ours):
+            self._digests |= digests
+        return self._digests
+
+
+def _drafter(config: Any) -> list[Any] | None:
+    if not _keeps_draft_kv(config):
+        return None
+    draft = config.speculative_config.draft_model_config
+    described = [config.speculative_config.method, _portable(draft.hf_config.to_dict()), draft.quantization]
+    return parallel.gather(config, "pp", described)[-1]  # the last stage builds it, and adds to its config
+
+
+def _weights_fields(target: str, draft: str, drafter: list[Any] | None) -> dict[str, Any]:
+    if drafter is None:
+        return {"weights": target}
+    method, *rest = drafter
+    return {"weights": target, "drafter": [method, draft, *rest]}
+
+
+# Everything else
+
+
+def _fields_as_spelt(config: Any, shares: list[parallel.Share]) -> dict[str, Any]:
+    model = config.model_config
+    cache = config.cache_config
+    multimodal = model.multimodal_config
+    model_config = _portable(model.hf_config.to_dict())
     by_field = len(model_config) <= _MOST_CONFIG_FIELDS
-    fields = {f"config.{name}"[:128]: each for name, each in model_config.items()} if by_field else {}
-    if drafter and drafter.method != "ngram":  # which keeps no KV
-        draft = drafter.draft_model_config
-        draft_weights = weights_id or weights.identify(draft, config.load_config)
-        described = _text([drafter.method, draft_weights, _portable(draft.hf_config.to_dict()), draft.quantization])
-        fields["drafter"] = parallel.gather(config, "pp", described)[
-            -1
-        ]  # the last stage builds it, and adds to its config
+    fields = {f"config.{name}"[:128]: value for name, value in model_config.items()} if by_field else {}
+    if _keeps_draft_kv(config):
         fields["drafter_lookahead"] = config.num_prefill_lookahead_tokens
     if lookahead := compat.hash_lookahead(config):
         fields["hash_lookahead"] = lookahead
-    seed = os.environ.get("PYTHONHASHSEED")
+    has_states = model.is_hybrid or model.is_attention_free
     return fields | {
         "config": None if by_field else model_config,
-        "weights": weights_id or weights.identify(model, config.load_config),
         "implementation": [model.architecture, model.model_impl, model.model_class_overrides, model.code_revision],
         # LongRoPE picks its factors by the longest request that the engine allows.
         "max_model_len": model.max_model_len if "long_factor" in repr(model_config) else None,
@@ -62,27 +170,89 @@ def _fields(config: Any, shares: list[parallel.Share], weights_id: str | None) -
         "prefix_match_unit": cache.prefix_match_unit,
         "kv_cache_layout_and_parallel_sizes": [[encoding for encoding, _ in share.segments] for share in shares],
         "layers": [[layers for _, layers in share.segments] for share in shares],
-        "VLLM_SSM_CONV_STATE_LAYOUT": os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT")
-        if model.is_hybrid or model.is_attention_free
-        else None,
+        "VLLM_SSM_CONV_STATE_LAYOUT": os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT") if has_states else None,
         "prefix_caching_hash_algo": cache.prefix_caching_hash_algo,
-        "PYTHONHASHSEED": "unset" if seed is None else f"set ({_digest(seed)[:16]})",  # it may be a secret
+        "PYTHONHASHSEED": _hash_seed(config),
     }
+
+
+def _fields_that_were_omitted(config: Any, shares: list[parallel.Share], model: Any) -> dict[str, Any]:
+    """With any of these, the former name could stand for other KV."""
+    fields = settings.changed(config, settings.OF_PAGES)
+    if precision := settings.changed(config, settings.OF_PRECISION):
+        fields["precision"] = precision
+    encodings = _text([config.cache_config.cache_dtype, fields, [share.formats for share in shares]])
+    if "fp4" in encodings.lower():  # each GPU generation arranges the scales for its own kernels
+        fields["fp4_page_format"] = f"of compute capability {torch.cuda.get_device_capability()[0]}"
+    if config.model_config.using_transformers_backend and config.model_config.trust_remote_code:
+        directory = hub.directory_of(config.model_config.model, config.model_config.revision)
+        code = [path for path in files.visible(directory, "*.py") if not hub.is_as_downloaded(path)]
+        fields |= {"remote_code": sampling.combine(sampling.digest_each(code).values())} if code else {}
+    if config.model_config.original_max_model_len == -1 and "long_factor" in repr(config.model_config.hf_config):
+        fields["max_model_len_is_fitted"] = True  # after LongRoPE has chosen by the full length
+    for switches in parallel.gather(config, "pp", compat.hidden_switches(config, model)):
+        fields |= switches
+    return fields
+
+
+def _media_fields(config: Any) -> dict[str, Any]:
+    if not media.takes_media(config):
+        return {}
+    return {"media_processing": media.describe(config), "transformers": media.processor_release()}
+
+
+def _canonical(fields: dict[str, Any]) -> dict[str, Any]:
+    """One spelling for what is the same thing."""
+    encodings = _text(fields["kv_cache_layout_and_parallel_sizes"])
+    return fields | {
+        # A development build keeps its whole version.
+        "vllm": re.sub(r"^(\d+\.\d+)\.\d+(\.post\d+)?(\+\w+)?$", r"\1.0", fields["vllm"]),
+        "kv_cache_dtype": "fp8" if fields["kv_cache_dtype"] == "fp8_e4m3" else fields["kv_cache_dtype"],
+        "kv_cache_layout_and_parallel_sizes": encodings.replace("'fp8_e4m3'", "'fp8'"),
+    }
+
+
+def _declared_compatible(fields: dict[str, Any], shares: list[parallel.Share], compat_id: str) -> dict[str, Any]:
+    """Drops what changes only rounding, and describes the pages in terms that no release changes."""
+    kept = {name: value for name, value in fields.items() if name not in ("vllm", "transformers", "precision")}
+    formats = _text([share.formats for share in shares])
+    return kept | {
+        "compat_id": compat_id,
+        "attention_backend": sorted({_PAGE_FAMILIES.get(name, name) for name in fields["attention_backend"]}),
+        "kv_cache_layout_and_parallel_sizes": formats.replace("'fp8_e4m3'", "'fp8'"),
+    }
+
+
+def _has_random_hashes(config: Any) -> bool:
+    return "PYTHONHASHSEED" not in os.environ and "xxhash" in config.cache_config.prefix_caching_hash_algo
+
+
+def _hash_seed(config: Any) -> str:
+    if _has_random_hashes(config):
+        return f"unset, so random in {config.instance_id}"
+    seed = os.environ.get("PYTHONHASHSEED")
+    return "unset" if seed is None else f"set ({_digest(seed)[:16]})"  # it may be a secret
 
 
 def _backends(config: Any) -> list[str]:
     """The CPU backend packs a page differently for each instruction set."""
-    layers = [
-        each for each in config.compilation_config.static_forward_context.values() if hasattr(each, "get_attn_backend")
-    ]
-    ours = {f"{each.get_attn_backend().get_name()} {getattr(each, 'isa', '')}".strip() for each in layers}
+    ours = {
+        f"{layer.get_attn_backend().get_name()} {getattr(layer, 'isa', '')}".strip()
+        for layer in config.compilation_config.static_forward_context.values()
+        if hasattr(layer, "get_attn_backend")
+    }
     return sorted(set().union(*parallel.gather(config, "pp", ours)))
 
 
 def _portable(value: Any) -> Any:
     if isinstance(value, dict):
-        return {str(key): _portable(each) for key, each in value.items() if key not in _NOT_IDENTITY}
+        return {str(key): _portable(inner) for key, inner in value.items() if key not in _NOT_IDENTITY}
     return value
+
+
+def _shorten(values: dict[str, Any]) -> Fields:
+    texts = {name: _text(value) for name, value in values.items()}
+    return {name: text if len(text) <= _LONGEST_VALUE else _digest(text)[:32] for name, text in texts.items()}
 
 
 def _text(value: Any) -> str:

@@ -20,6 +20,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     handoff: bool | None = None  # None: unless inside MultiConnector
     log_requests: bool = False
     gpu_export: Literal["ipc", "fd"] = "ipc"
+    compat_id: Annotated[str, msgspec.Meta(min_length=1)] | None = None
 
     def connect(self) -> Client:
         return Client(self.run_dir, timeout=self.copy_timeout, required=False)

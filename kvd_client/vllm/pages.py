@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from ..layout import Layout
-from .compat import spec_of
+from .compat import page_format, spec_of
 from .support import refuse
 
 _WHOLE_HEADS = ("NONE", "FP8_PER_TENSOR")  # other modes keep scales apart from their heads
@@ -25,6 +25,7 @@ class Pages(NamedTuple):
     layout: Layout  # as if this rank were the whole model
     by_head: bool
     spec: Any
+    format: str  # the same as `encoding`, in terms that all of vLLM's releases have
 
 
 def pages_of(cache_config: Any, views: Mapping[str, Any]) -> list[Pages]:
@@ -72,7 +73,8 @@ def _placed_pages(cache_config: Any, placed: Any, views: Mapping[str, Any], base
     described = {each.name: getattr(spec, each.name) for each in fields(spec) if each.name not in _NOT_ENCODING}
     order = "by head" if by_head else f"{layout_name} pages of {spec.num_heads} heads"
     encoding = f"{type(spec).__name__} {described} kernel blocks {splits}, {order}"
-    return Pages(number, encoding, placed.layers, layout, by_head, spec)
+    neutral = f"{page_format(spec, described)} kernel blocks {splits}, {order}"
+    return Pages(number, encoding, placed.layers, layout, by_head, spec, neutral)
 
 
 def _joined(run: Pages, layer: Pages) -> Pages | None:

@@ -27,6 +27,7 @@ class Share(NamedTuple):
     turn: int  # among the `turns` ranks that have the same bytes of every segment
     turns: int
     segments: list[tuple[str, list[str]]]  # the encoding and the layers of each, in the whole model
+    formats: list[str]  # of each segment, as in `Pages`
 
 
 class _Segment(NamedTuple):
@@ -34,6 +35,7 @@ class _Segment(NamedTuple):
     layers: list[str]
     layout: Layout
     replicas: int
+    format: str
 
 
 def gather(config: Any, kind: str, value: T) -> list[T]:
@@ -49,6 +51,12 @@ def gather_all(config: Any, value: T) -> list[T]:
     return [each for stage in gather(config, "pp", gather(config, "tp", value)) for each in stage]
 
 
+def position(config: Any) -> tuple[int, int]:
+    """This rank's place in `gather_all`'s list, and that list's length."""
+    size = _size(config, "tp")
+    return _rank(config, "pp") * size + _rank(config, "tp"), _size(config, "pp") * size
+
+
 def require_one_node(config: Any) -> None:
     if len(set(gather_all(config, Path("/proc/sys/kernel/random/boot_id").read_text()))) > 1:
         refuse(
@@ -58,11 +66,12 @@ def require_one_node(config: Any) -> None:
 
 
 def shares_of(config: Any, groups: int, pages: list[Pages]) -> list[Share]:
-    tp_rank, pp_rank = (_group(kind).rank_in_group if _size(config, kind) > 1 else 0 for kind in ("tp", "pp"))
+    tp_rank = _rank(config, "tp")
+    pp_rank = _rank(config, "pp")
     stages = gather(config, "pp", list(_segments(config, pages, tp_rank)))
     shares = []
     for group in range(groups):
-        loads, replicas, segments = [], [], []
+        loads, replicas, segments, formats = [], [], [], []
         for key in sorted({each.key for stage in stages for each in stage if each.key[0] == group}):
             parts = [next((each for each in stage if each.key == key), None) for stage in stages]
             layers = [part.layers if part else [] for part in parts]
@@ -70,13 +79,14 @@ def shares_of(config: Any, groups: int, pages: list[Pages]) -> list[Share]:
             total = sum(map(len, layers))
             loads.append(replace(some.layout, layers=len(layers[pp_rank]), first_layer=first, total_layers=total))
             replicas.append(some.replicas)
+            formats.append(some.format)
             segments.append((key[1], [name for stage in layers for name in stage]))
         turns = math.gcd(*replicas)
         stores = [
             each if tp_rank % count < turns else replace(each, layers=0)
             for each, count in zip(loads, replicas, strict=True)
         ]
-        shares.append(Share(loads, stores, tp_rank % turns, turns, segments))
+        shares.append(Share(loads, stores, tp_rank % turns, turns, segments, formats))
     return shares
 
 
@@ -87,9 +97,11 @@ def _segments(config: Any, pages: list[Pages], rank: int) -> Iterator[_Segment]:
         shards = shards if shards and not size % shards else size
         heads = each.layout.heads
         layout = replace(each.layout, first_head=rank * shards // size * heads, total_heads=shards * heads)
-        encoding = f"{each.encoding}, {shards * heads} in all" if each.by_head else f"{each.encoding}, {shards} shards"
+        extent = f"{shards * heads} in all" if each.by_head else f"{shards} shards"
+        encoding = f"{each.encoding}, {extent}"
         seen[each.group, encoding] += 1
-        yield _Segment((each.group, encoding, seen[each.group, encoding]), each.layers, layout, size // shards)
+        key = each.group, encoding, seen[each.group, encoding]
+        yield _Segment(key, each.layers, layout, size // shards, f"{each.format}, {extent}")
 
 
 def _shards(config: Any, spec: Any) -> int | None:
@@ -114,6 +126,10 @@ def _stated_heads(value: Any) -> Iterator[Any]:
         if each is not None and _KV_HEADS.search(str(key)):
             yield each
         yield from _stated_heads(each)
+
+
+def _rank(config: Any, kind: str) -> int:
+    return int(_group(kind).rank_in_group) if _size(config, kind) > 1 else 0
 
 
 def _size(config: Any, kind: str) -> int:

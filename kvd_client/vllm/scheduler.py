@@ -1,16 +1,17 @@
 """The scheduler half: follows each request, and plans its load and its stores."""
 
-import os
+import dataclasses
 import time
+import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..hits import Hit
-from ..layout import Namespace
 from ..wire import About, Want
-from . import compat, planner, stores, support
-from .adapters import Adapters
+from . import compat, media, planner, stores
 from .announcements import Announcements, describe
+from .compat.engine import Engine
+from .confirmation import UnconfirmedStores
 from .followed import Followed, Handoff, Story
 from .handoffs import Handoffs, asks
 from .holds import Holds
@@ -18,10 +19,10 @@ from .log import Throttled, log
 from .lookups import Lookups
 from .metadata import Jobs, LoadJob, LoadPart, Outcomes, StoreJob, StorePart
 from .options import Options
+from .sharing import Scope, Sharing
 from .stats import Stats, Tally
 
 _REST_SECONDS = 0.5
-_STEPS_FOR_NAMESPACES = 1000  # the answer takes a step for each pipeline stage
 
 
 class SchedulerHalf:
@@ -39,28 +40,32 @@ class SchedulerHalf:
             produces=bool(options.handoff and transfer.is_kv_producer),
             consumes=bool(options.handoff and transfer.is_kv_consumer),
         )
-        self._adapters = Adapters(config.lora_config)
-        self._namespaces: tuple[Namespace, ...] = ()  # from the workers' first report on
-        self._epoch = b""
+        engine = Engine(manager)
+        self._sharing = Sharing(config, self._client, engine, manager.block_pool)
+        self._media = media.Watch(config)
+        self._loading: weakref.WeakSet[Any] = weakref.WeakSet()  # requests, from their load until they run
+        engine.let_resets_succeed(self._loading, self.holds.blocks)
+        compat.after_local_reset(manager.block_pool, self._mark_unsent_stores)
+        self._unconfirmed = UnconfirmedStores(self.holds) if compat.may_discard_steps(config) else None
+        self._confirmed: list[StoreJob] = []
+        if self._unconfirmed:
+            engine.before_output(self._confirm)
         self._requests: dict[str, Followed] = {}
         self._unasked: dict[str, None] = {}  # in order of arrival
         self._prefills: dict[str, Followed] = {}
         self._jobs = Jobs()
-        self._steps, self._stepped = 0, 0.0
+        self._stepped = 0.0
         self._tally = Tally()
         self._log = Throttled()
         publishes = config.kv_events_config and config.kv_events_config.enable_kv_cache_events
         self._announcements = Announcements(self._client, manager.block_pool) if publishes else None
-        self._hashes_media = support.hashes_media(config)
-        if config.weight_transfer_config:
-            self._go_private("its weights may be updated")
         if sizes.engine_blocks - self.holds.room < sizes.longest_request_blocks:
             log.warning("the KV cache is under twice max_model_len: while kvd is frozen, long requests may wait for it")
 
     @property
     def needs_steps(self) -> bool:
         """Workers report only in a step. So an idle engine that is woken takes one for its overdue copies too."""
-        if self._announcements and self._announcements.needs_steps:
+        if self._sharing.needs_steps() or (self._announcements and self._announcements.needs_steps):
             return True
         rested = time.monotonic() > self._stepped + _REST_SECONDS
         return self.holds.ending_soon or (rested and self.holds.held > 0 and not self._lookups.silent)
@@ -68,9 +73,9 @@ class SchedulerHalf:
     def add(self, request: Any) -> None:
         # Another connector's hand-off: a shorter hit of kvd's would push it aside, and kvd cannot vouch for its KV.
         is_anothers = not self._options.handoff and asks(request, "do_remote_prefill")
-        adapter = self._adapters.salt(request.lora_request)
-        if adapter is not None and not is_anothers and (self._hashes_media or not request.mm_features):
-            followed = self._requests[request.request_id] = Followed(request, adapter, [0] * len(self._sizes.groups))
+        followed = self._requests[request.request_id] = Followed(request, [0] * len(self._sizes.groups))
+        followed.is_cacheable = not is_anothers and (not request.mm_features or self._media.allows_caching())
+        if followed.is_cacheable:
             followed.may_load = compat.may_load(request)
             self._handoffs.read_params(followed)
             if followed.prefill:
@@ -80,12 +85,23 @@ class SchedulerHalf:
 
     def offer(self, request_id: str, local_tokens: int) -> int | None:
         """The tokens that a load would add, or None to be asked again."""
-        if not (followed := self._requests.get(request_id)):
+        followed = self._requests.get(request_id)
+        if not followed or not followed.is_cacheable:
             return 0
-        if not self._namespaces:
-            return None if self._steps < _STEPS_FOR_NAMESPACES else 0
-        followed.computing, followed.local_tokens, followed.epoch = False, local_tokens, self._epoch
+        scope = None
+        if self._sharing.knows(followed.request):
+            scope = self._sharing.scope_of(followed.request)
+        elif self._sharing.is_worth_waiting_for:
+            self._sharing.note_waiting_request()
+            return None
+        is_pure = not local_tokens or self._sharing.trusts_local_hit(followed.request)
+        self._set_scope(followed, scope if is_pure else None)
+        followed.computing = False
+        followed.local_tokens = local_tokens
         self._unasked.pop(request_id, None)
+        if not followed.scope:
+            followed.story.miss = "changed_weights"
+            return 0
         decode = followed.decode
         if not followed.may_load or not (
             (decode and decode.handoff) or followed.request.num_tokens - 1 - local_tokens >= self._sizes.block_tokens
@@ -100,15 +116,16 @@ class SchedulerHalf:
         """Comes after `offer` if the request is admitted, and again with no tokens when its load has ended."""
         if not (followed := self._requests.get(request_id)):
             return
+        self._sharing.note_request(followed.request)
         if hit := self._lookups.hit(request_id):
             self._note_hit(followed, hit, claimed_tokens)
         if not followed.load_started:
             followed.story.local = followed.local_tokens
         prefill = followed.prefill
-        if prefill and not prefill.ticket and self._namespaces and not self._lookups.silent:
+        if prefill and not prefill.ticket and followed.scope and not self._lookups.silent:
             self._handoffs.issue(request_id, prefill, self._handoff_wants(followed, prefill.handoff))
         if claimed_tokens:
-            self._load(followed, self._lookups.hand_over(request_id), claimed_tokens)
+            self._load(followed, claimed_tokens)
         else:
             self._lookups.close(request_id)
         if followed.decode and followed.decode.presented:
@@ -117,20 +134,25 @@ class SchedulerHalf:
     def story(self, request_id: str) -> Story:
         return self._requests[request_id].story
 
-    def end_step(self, scheduled_tokens: Mapping[str, int], states: Mapping[str, stores.States]) -> Jobs:
+    def end_step(self, step: Any, scheduled_tokens: Mapping[str, int], states: Mapping[str, stores.States]) -> Jobs:
         for followed in self._prefills.values():
             assert followed.prefill
             self._handoffs.keep_alive(followed.prefill)
         for request_id in sorted(scheduled_tokens.keys() | states.keys(), key=lambda each: each not in self._prefills):
             if following := self._requests.get(request_id):
-                following.computing |= request_id in scheduled_tokens
+                if request_id in scheduled_tokens and not following.computing:
+                    self._begin_computing(following)
                 computed = following.request.num_computed_tokens + scheduled_tokens.get(request_id, 0)
                 self._store(following, computed if request_id in scheduled_tokens else 0, states.get(request_id, ()))
-        self._steps, self._stepped = self._steps + 1, time.monotonic()
+        self._stepped = time.monotonic()
         self._lookups.end_step()
         self._look_ahead()
         jobs, self._jobs = self._jobs, Jobs()
-        jobs.wants_namespaces = not self._namespaces
+        self._sharing.end_step(jobs, computes=bool(scheduled_tokens))
+        if self._unconfirmed:
+            self._unconfirmed.hold_back(step, jobs.stores)
+            jobs.stores = self._confirmed
+            self._confirmed = []
         return jobs
 
     def update(self, outcomes: Outcomes | None, loaded: Collection[str], failed: Collection[str]) -> None:
@@ -139,7 +161,7 @@ class SchedulerHalf:
                 followed.story.load_seconds = time.monotonic() - followed.load_started
                 self._end_load(followed, succeeded=request_id not in failed)
         if outcomes:
-            self._namespaces = self._namespaces or outcomes.namespaces
+            self._sharing.update(outcomes)
             self.holds.update(outcomes)
             if outcomes.overdue:
                 self._lookups.missed_deadline()
@@ -159,43 +181,72 @@ class SchedulerHalf:
         return self._handoffs.finish(request, followed)
 
     def take_events(self) -> list[Any]:
-        if not (self._announcements and self._namespaces):
+        if not (self._announcements and self._sharing.era):
             return []
         if self.holds.ending_soon:
             self._announcements.linger()
-        return self._announcements.take(self._namespaces[0].name, self._epoch)
+        return self._announcements.take(self._sharing.era.name)
 
     def take_stats(self) -> Stats | None:
         connected = self._client.boot is not None and not self._lookups.silent
         return self._tally.take(connected=int(connected), held_blocks=self.holds.held)
 
     def reset(self) -> None:
-        self._go_private("its cache was reset")
+        self._sharing.reset()
 
     def close(self) -> None:
         self._client.close()
 
-    def _go_private(self, why: str) -> None:
-        """The epoch is random because two engines that counted their resets would meet again."""
-        self._epoch = os.urandom(16)
-        self._lookups.close_all()
-        log.warning("this engine no longer shares kvd entries or hand-offs with any other, or with its past: %s", why)
+    def _confirm(self, step: Any) -> None:
+        assert self._unconfirmed
+        self._confirmed += self._unconfirmed.confirm(step)
+
+    def _mark_unsent_stores(self) -> None:
+        for unsent in (self._jobs.stores, self._confirmed):
+            unsent[:] = [dataclasses.replace(job, predates_reset=True) for job in unsent]
+
+    def _set_scope(self, followed: Followed, scope: Scope | None) -> None:
+        """Only before a request computes from its start, or to take its scope away."""
+        if scope == followed.scope:
+            return
+        followed.scope = scope
+        followed.stored_blocks = [0] * len(self._sizes.groups)
+        self._lookups.close(followed.request.request_id)
+        if followed.prefill:
+            self._handoffs.withdraw(followed.prefill)
+
+    def _begin_computing(self, followed: Followed) -> None:
+        request = followed.request
+        followed.computing = True
+        if request in self._loading:
+            self._loading.remove(request)
+        elif request.num_computed_tokens and not self._sharing.trusts_local_hit(request):
+            self._set_scope(followed, None)  # `offer` does not hear of a local hit of less than a block
 
     def _look_ahead(self) -> None:
-        while self._unasked and self._namespaces and not self._lookups.silent and self._lookups.has_room(early=True):
-            del self._unasked[request_id := next(iter(self._unasked))]
-            followed = self._requests[request_id]
-            if followed.may_load and (followed.request.block_hashes or (followed.decode and followed.decode.handoff)):
+        while self._unasked and not self._lookups.silent and self._lookups.has_room(early=True):
+            followed = self._requests[next(iter(self._unasked))]
+            if not self._sharing.knows(followed.request):
+                return
+            del self._unasked[followed.request.request_id]
+            self._set_scope(followed, self._sharing.scope_of(followed.request))
+            has_keys = followed.request.block_hashes or (followed.decode and followed.decode.handoff)
+            if followed.scope and followed.may_load and has_keys:
                 self._ask(followed)
 
     def _ask(self, followed: Followed) -> None:
-        request, decode, followed.epoch = followed.request, followed.decode, self._epoch
+        request, decode, scope = followed.request, followed.decode, followed.scope
+        assert scope
         if decode and decode.handoff:
             decode.presented = True
             self._lookups.start(request.request_id, self._handoff_wants(followed, decode.handoff), decode.ticket)
-        else:
-            wants = planner.wants(self._sizes, self._salted(followed), request.block_hashes, request.num_tokens)
-            self._lookups.start(request.request_id, wants)
+            return
+
+        def wants(name: str | None = None) -> list[Want]:
+            return planner.wants(self._sizes, scope.namespaces(name), request.block_hashes, request.num_tokens)
+
+        former_name = None if request.mm_features else scope.era.former_name
+        self._lookups.start(request.request_id, wants(), former=wants(former_name) if former_name else ())
 
     def _find(self, followed: Followed) -> Hit | int | None:
         """The hit, 0 if there can be none, or None while it is awaited. A ticket that misses leaves a lookup to try."""
@@ -241,15 +292,20 @@ class SchedulerHalf:
         elif handoff:
             self._count_handoff(followed, "hit" if followed.local_tokens >= handoff.tokens else "hold_limit")
         tokens = handoff.tokens if handoff else hit.tokens
-        followed.stored_blocks = [tokens // group.block_tokens for group in self._sizes.groups]
+        if not self._lookups.is_former(followed.request.request_id):  # or they are stored again, under the new name
+            followed.stored_blocks = [tokens // group.block_tokens for group in self._sizes.groups]
         if followed.story.miss == "hold_limit":
             self._tally.counts["trimmed_hits"] += 1
             self._log.warning(
                 "a hit was cut short: copies may hold only %d more of the engine's blocks", self.holds.room
             )
 
-    def _load(self, followed: Followed, hit: Hit, tokens: int) -> None:
-        request_id, story = followed.request.request_id, followed.story
+    def _load(self, followed: Followed, tokens: int) -> None:
+        request_id, story, scope = followed.request.request_id, followed.story, followed.scope
+        assert scope
+        target = scope.target(followed.request, scope.era.former_name if self._lookups.is_former(request_id) else None)
+        hit = self._lookups.hand_over(request_id)
+        self._loading.add(followed.request)
         ranges = planner.load_ranges(self._sizes, followed.local_tokens, followed.local_tokens + tokens)
         table = self._manager.get_block_ids(request_id)
         parts = [LoadPart(group, each.start, table[group][each.start : each.stop]) for group, each in enumerate(ranges)]
@@ -257,7 +313,7 @@ class SchedulerHalf:
         if stores.NULL_BLOCK in block_ids or (tokens != followed.offered_tokens and not self._sizes.is_plain):
             hit_id ^= 1  # vLLM has taken another prefix than the one offered, so the load must fail
         job = self.holds.take(block_ids, hit)
-        self._jobs.loads.append(LoadJob(job, hit.boot, request_id, hit_id, parts))
+        self._jobs.loads.append(LoadJob(job, hit.boot, target, request_id, hit_id, parts))
         peer = min(tokens, hit.peer_tokens)
         disk = min(tokens - peer, hit.disk_tokens)
         story.loaded, story.peer = {"host": tokens - peer - disk, "disk": disk, "peer": peer}, hit.peer
@@ -279,11 +335,11 @@ class SchedulerHalf:
         if request.resumable:  # a streaming session may take back the last token that it sampled
             computed_tokens = min(computed_tokens, request.num_prompt_tokens)
             states = [each for each in states if each[2] <= request.num_prompt_tokens]
-        if not (states or stores.is_due(self._sizes, followed, computed_tokens)) or followed.epoch != self._epoch:
+        if not (states or stores.is_due(self._sizes, followed, computed_tokens)):
             return
-        if not self._namespaces or self._lookups.silent or (boot := self._client.boot) is None:
+        if not followed.scope or not self._sharing.is_current(followed.scope, request):
             return
-        if self._adapters.salt(request.lora_request) != followed.adapter:
+        if self._lookups.silent or (boot := self._client.boot) is None:
             return
         room = self.holds.room
         if request.request_id not in self._prefills:
@@ -297,22 +353,20 @@ class SchedulerHalf:
             job = self.holds.take([each for part in plan.parts for each in part.block_ids])
             listened_to = self._announcements or self._client.wants_tokens
             parts = [self._describe(followed, part) for part in plan.parts] if listened_to else plan.parts
-            self._jobs.stores.append(StoreJob(job, boot, followed.salt, parts))
+            self._jobs.stores.append(StoreJob(job, boot, followed.scope.target(request), parts))
 
     def _describe(self, followed: Followed, part: StorePart) -> StorePart:
         if followed.prefill and part.hashes == [followed.prefill.handoff.tail]:
             return part
         lora = followed.request.lora_request
-        about = About(followed.epoch, lora and lora.name[:1024], *self._manager.kv_cache_event_metadata[part.group])
+        about = About(b"", lora and lora.name[:1024], *self._manager.kv_cache_event_metadata[part.group])
         return describe(part, followed.request, self._sizes.groups[part.group].block_tokens, about)
 
     def _count_handoff(self, followed: Followed, outcome: str) -> None:
         followed.story.handoff = outcome
         self._tally.counts[f"handoffs/{outcome}"] += 1
 
-    def _salted(self, followed: Followed) -> list[Namespace]:
-        return [each.salted(followed.salt) for each in self._namespaces]
-
     def _handoff_wants(self, followed: Followed, handoff: Handoff) -> list[Want]:
+        assert followed.scope
         hashes = followed.request.block_hashes
-        return planner.handoff_wants(self._sizes, self._salted(followed), hashes, handoff.tokens, handoff.tail)
+        return planner.handoff_wants(self._sizes, followed.scope.namespaces(), hashes, handoff.tokens, handoff.tail)

@@ -5,7 +5,6 @@ from typing import Any, NoReturn
 from ..errors import Unsupported
 from . import compat
 from .compat import Retention
-from .log import log
 from .options import Options
 
 _LAYOUTS = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")
@@ -56,15 +55,6 @@ def check_cache(config: Any, cache_config: Any) -> None:
         if group.host_resident or not group.enable_kv_transfer:
             refuse("a KV cache group that is kept on the host, or closed to connectors")
         _check_group(config, compat.cache_group(group))
-
-
-def hashes_media(config: Any) -> bool:
-    """With both of its caches off, vLLM only numbers a request's images, and every engine uses the same numbers."""
-    media = config.model_config.multimodal_config
-    if not media or media.mm_processor_cache_gb or config.cache_config.enable_prefix_caching:
-        return True
-    log.warning("kvd does not cache requests with images: turn prefix caching or --mm-processor-cache-gb on")
-    return False
 
 
 def _check_group(config: Any, group: compat.CacheGroup) -> None:

@@ -1,72 +1,122 @@
-"""An identity for a model's weights. Paths and names are none: both are reused for new weights."""
+"""A name for the weights that an engine starts with. A path is none: it is reused for new weights.
 
-import hashlib
+The name comes from the files that vLLM's loader reads, so it is the same at any path and any
+parallel size. It describes what was loaded only if those files have not changed since the start.
+"""
+
 import json
-import os
-import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
-
-from huggingface_hub import try_to_load_from_cache
+from typing import Any
 
 from ..errors import Unsupported
+from . import files, hub, sampling
 
-_SAMPLE_BYTES = 4096
-_SAMPLES = 4  # a tensor
 _WHOLE = (".bin", ".gguf", ".pt", ".pth")
+# These differ only in how they read the same tensors.
+_PLAIN_FORMATS = {
+    *("auto", "hf", "mistral", "npcache", "pt", "safetensors"),
+    *("fastsafetensors", "instanttensor", "runai_streamer"),
+}
+_PICKLE_SUFFIXES = {"npcache": ".bin", "pt": ".pt"}
+# What a malformed file raises.
+UNREADABLE = (OSError, ValueError, LookupError, TypeError, MemoryError, OverflowError)
+
+Digester = Callable[[list[Path]], dict[Path, bytes]]
+
+
+@dataclass(frozen=True)
+class Weights:
+    name: str
+    former_name: str | None  # kvd 0.1's name for them, unless that could stand for others too
+    depends_on: list[Path] = field(default_factory=list)  # which must be older than the engine
 
 
 def identify(model: Any, load_config: Any) -> str:
+    return describe(model, load_config).name
+
+
+def describe(model: Any, load_config: Any, digester: Digester = sampling.digest_each) -> Weights:
     load_format = str(load_config.load_format)
     if load_format == "dummy":
-        return f"dummy:{model.seed}"
-    # `model_weights` names a store other than `model`.
-    if not model.model_weights and (found := _hub_commit(model, load_config) or digest_files(Path(model.model))):
-        return f"{load_format}:{found}"
-    raise Unsupported(
-        f"kvd cannot tell which weights {model.model!r} has. Set weights_id in kv_connector_extra_config "
-        "to a string that changes whenever they do"
-    )
+        name = f"dummy:{model.seed}"
+        return Weights(name, name)
+    if model.model_weights:  # a store other than `model`
+        raise _unknown(model)
+    source = hub.directory_of(model.model, model.revision, load_config.download_dir)
+    commit = hub.commit_of(source)
+    present = _weight_files(source)
+    loaded = _loaded_files(source, load_format) or present
+    kind = _kind(load_config)
 
+    # One directory can hold the weights in several forms, which need not agree.
+    is_mistral = any(map(_is_consolidated, present))
+    if commit and all(map(hub.is_as_downloaded, loaded)):
+        form = "hf" if is_mistral and not any(map(_is_consolidated, loaded)) else kind
+        form = load_format if load_format in _PICKLE_SUFFIXES else form
+        return Weights(f"{form}:{commit}", f"{load_format}:{commit}", _moving_refs(model, source))
+    if not loaded:
+        raise _unknown(model)
 
-def _hub_commit(model: Any, load_config: Any) -> str | None:
-    """The same online, offline (when vLLM names the snapshot's directory) and when the hub does not answer."""
-    directory = Path(model.model)
-    if not directory.exists():
-        if commit := getattr(model.revision, "resolved", None):
-            return str(commit)
-        cached = try_to_load_from_cache(model.model, "config.json", load_config.download_dir, model.revision)
-        directory = Path(cached).parent if isinstance(cached, str) else directory
-    return (
-        directory.name
-        if directory.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", directory.name)
-        else None
-    )
+    is_unambiguous = loaded == [path for path in present if _is_consolidated(path) == _is_consolidated(loaded[0])]
+    had_name = is_unambiguous and not commit and (load_format in _PLAIN_FORMATS or kind == load_format)
+    digests = digester(present if had_name else loaded)
+    name = f"{kind}:{sampling.combine(digests[path] for path in loaded)}"
+    former_name = f"{load_format}:{sampling.combine(digests[path] for path in present)}" if had_name else None
+    return Weights(name, former_name, [*loaded, *files.visible(source, "*.safetensors.index.json")])
 
 
 def digest_files(source: Path) -> str | None:
-    """Samples every tensor of the safetensors files, or failing those reads the other weight files whole."""
-    if not source.exists():
-        return None
-    files = sorted(source.iterdir()) if source.is_dir() else [source]
-    digest = hashlib.sha256()
-    sampled = [path for path in files if path.suffix == ".safetensors"]
-    whole = [path for path in files if path.suffix in _WHOLE]
-    for path in sampled or whole:
-        with path.open("rb") as file:
-            digest.update(_sample(file) if sampled else hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest() if sampled or whole else None
+    """Of all the weight files in a directory, or of one file."""
+    digests = sampling.digest_each(_weight_files(source))
+    return sampling.combine(digests.values()) if digests else None
 
 
-def _sample(file: BinaryIO) -> bytes:
-    header = file.read(int.from_bytes(file.read(8), "little"))
-    digest = hashlib.sha256(header)
-    for name, tensor in json.loads(header).items():
-        if name != "__metadata__":
-            start, end = (8 + len(header) + offset for offset in tensor["data_offsets"])
-            length = min(_SAMPLE_BYTES, end - start)
-            for number in range(_SAMPLES):
-                digest.update(
-                    os.pread(file.fileno(), length, start + (end - start - length) * number // (_SAMPLES - 1))
-                )
-    return digest.digest()
+def _kind(load_config: Any) -> str:
+    load_format = str(load_config.load_format)
+    if load_format in _PLAIN_FORMATS:
+        return "auto"
+    options = load_config.model_loader_extra_config  # which may say what to load
+    return f"{load_format} {json.dumps(options, sort_keys=True, default=repr)}" if options else load_format
+
+
+def _weight_files(source: Path) -> list[Path]:
+    if source.is_file():
+        return [source]
+    others = [path for path in files.visible(source, "*") if path.suffix in _WHOLE]
+    return files.visible(source, "*.safetensors") or others
+
+
+def _loaded_files(source: Path, load_format: str) -> list[Path]:
+    """As vLLM's default loader chooses among safetensors files. Empty if any file may be read."""
+    if load_format not in _PLAIN_FORMATS:
+        return []
+    if load_format in _PICKLE_SUFFIXES:
+        return files.visible(source, f"*{_PICKLE_SUFFIXES[load_format]}")
+    consolidated = files.visible(source, "consolidated*.safetensors")
+    is_mistral = bool(consolidated) and load_format in ("auto", "mistral")
+    index = source / f"{'consolidated' if is_mistral else 'model'}.safetensors.index.json"
+    if index.is_file():
+        listed = {source / name for name in json.loads(index.read_bytes())["weight_map"].values()}
+        return sorted(path for path in listed if path.exists())
+    return consolidated if is_mistral else []
+
+
+def _is_consolidated(path: Path) -> bool:
+    return path.name.startswith("consolidated")
+
+
+def _moving_refs(model: Any, snapshot: Path) -> list[Path]:
+    """Where vLLM has not pinned a commit, the branch may have moved since it loaded the weights."""
+    if getattr(model.revision, "resolved", None) or Path(model.model).exists():
+        return []
+    ref = snapshot.parent.parent / "refs" / (model.revision or "main")
+    return [ref] if ref.exists() else []
+
+
+def _unknown(model: Any) -> Unsupported:
+    return Unsupported(
+        f"kvd cannot tell which weights {model.model!r} has. Set weights_id in kv_connector_extra_config "
+        "to a string that changes whenever they do"
+    )

@@ -6,10 +6,13 @@ from typing import Any
 
 from ..client import Cache
 from ..futures import Future
-from ..layout import Layout, Namespace
+from ..layout import Namespace
+from .adapters import LoadedAdapters
+from .attachments import Attachments
+from .loaded import LoadedWeights
 from .log import Throttled, log
-from .metadata import LoadJob, Outcomes, StoreJob
-from .namespace import name_of
+from .metadata import Jobs, LoadJob, Outcomes, Report, StoreJob, Target
+from .namespace import Fields, Identity, name_of
 from .options import Options
 from .parallel import Share
 
@@ -22,61 +25,99 @@ class _Copy:
     deadline: float
     request_id: str | None  # of a load
     overdue: bool = False
+    refusal: str | None = None
+
+
+@dataclass(frozen=True)
+class Rank:
+    """What a worker computes with."""
+
+    number: int
+    label: str
+    identity: Identity
+    weights: LoadedWeights
+    adapters: LoadedAdapters
 
 
 class WorkerHalf:
-    def __init__(
-        self, options: Options, memory: object, shares: list[Share], identity: dict[str, str], label: str
-    ) -> None:
+    def __init__(self, options: Options, memory: object, shares: list[Share], rank: Rank) -> None:
         self._timeout = options.copy_timeout
         self._client = options.connect()
+        self._memory = memory
         self._shares = shares
-        self._loaders: dict[int, Cache] = {}  # by group; a pipeline stage may have no layers of one
-        self._storers: dict[int, Cache] = {}
+        self._rank = rank
         self._copies: dict[int, _Copy] = {}
         self._outcomes = Outcomes()
+        self._report: Report | None = None
         self._storing = True
+        self._has_slept = False  # since the last step
         self._log = Throttled()
-        name = name_of(identity)
+        name = name_of(rank.identity.at_start)
         self._namespaces = tuple(Namespace.of(name, share.loads, group) for group, share in enumerate(shares))
-
-        def attach(layouts: list[Layout], group: int) -> Cache:
-            return self._client.attach(memory, layouts, name, group=group, label=label, identity=identity, wait=False)
-
-        for group, share in enumerate(shares):
-            if any(each.layers for each in share.loads):
-                self._loaders[group] = attach(share.loads, group)
-            if any(each.layers for each in share.stores):
-                self._storers[group] = (
-                    self._loaders[group] if share.stores == share.loads else attach(share.stores, group)
-                )
+        self._current = self._attach(name, rank.identity.at_start)
+        self._former: Attachments | None = None  # from the first hit under the former name on
+        self._retiring: list[tuple[Attachments, set[int]]] = []  # with the jobs that must end first
+        self._leaving: list[Attachments] = []  # this step's jobs may still be for these
         self._report_attaches()
 
-    def tell_namespaces(self) -> None:
-        self._outcomes.namespaces = self._namespaces
+    def begin_step(self, jobs: Jobs) -> None:
+        if jobs.move_to is not None:
+            self._leaving += filter(None, [self._current, self._former])
+            self._current = self._attach(name_of(jobs.move_to), jobs.move_to, replaces=self._current.name)
+            self._former = None
+        for lora_request in jobs.adapters_to_identify:
+            self._rank.adapters.tell(lora_request)
+        rank = self._rank
+        if jobs.inquiry is not None and (not self._report or self._report.inquiry != jobs.inquiry):
+            self._report = Report(jobs.inquiry, rank.number, rank.identity, self._namespaces, rank.weights.examine())
+        if rank.weights.was_written:
+            self._outcomes.wants_inquiry = True
+        elif jobs.inquiry is not None and self._report:
+            self._outcomes.reports.append(self._report)
 
     def load(self, job: LoadJob) -> None:
+        attachments = self._attachments_for(job.target, has_computed=False)
+        loaders = attachments.loaders if attachments else {}
         futures = [
-            cache.load((job.boot, job.hit), part.block_ids, start=part.start)
+            loaders[part.group].load((job.boot, job.hit), part.block_ids, start=part.start)
             for part in job.parts
-            if (cache := self._loaders.get(part.group))
+            if part.group in loaders
         ]
-        self._follow(job, futures, job.request_id)
+        self._follow(job, futures, job.request_id, None if attachments else "the weights or the adapter have changed")
 
     def store(self, job: StoreJob) -> None:
+        attachments = self._attachments_for(job.target, has_computed=True)
+        is_intact = self._storing and not (job.predates_reset and self._has_slept)
+        storers = attachments.storers if attachments and is_intact else {}
         futures = []
         for part in job.parts:
-            if self._storing and (cache := self._storers.get(part.group)):
+            if part.group in storers:
                 share = self._shares[part.group]
-                turn = (share.turn + job.job) % share.turns, share.turns  # rotated, since most stores are one block
-                keywords: dict[str, Any] = {"salt": job.salt, "boot": job.boot, "chained": part.chained, "turn": turn}
-                keywords |= {"tokens": part.tokens, "extra_keys": part.extra_keys, "about": part.about}
-                futures.append(cache.store(part.hashes, part.block_ids, parent=part.parent, **keywords))
+                future = storers[part.group].store(
+                    part.hashes,
+                    part.block_ids,
+                    parent=part.parent,
+                    salt=job.target.salt,
+                    boot=job.boot,
+                    chained=part.chained,
+                    turn=((share.turn + job.job) % share.turns, share.turns),  # rotated: most stores are one block
+                    tokens=part.tokens,
+                    extra_keys=part.extra_keys,
+                    about=part.about,
+                )
+                futures.append(future)
         self._follow(job, futures)
+
+    def end_step(self) -> None:
+        self._has_slept = False
+        while self._leaving:
+            self._retiring.append((self._leaving.pop(), set(self._copies)))
+        self._close_retired()
 
     def stop_storing(self) -> None:
         """For good: later steps build on the KV that is missing."""
         self._storing = False
+        self._outcomes.stopped_storing = True
         log.warning("a forward pass failed, so this worker stores no more blocks in kvd")
 
     def poll(self) -> dict[str, bool]:
@@ -89,7 +130,7 @@ class WorkerHalf:
                 self._outcomes.ended.append(job)
                 if copy.overdue:
                     continue
-                trouble: object = next(filter(None, (each.exception() for each in copy.futures)), None)
+                trouble: object = next(filter(None, (each.exception() for each in copy.futures)), copy.refusal)
             elif now > copy.deadline and not copy.overdue:
                 copy.overdue, trouble = True, "the daemon missed its deadline"
                 self._outcomes.overdue.append(job)
@@ -99,9 +140,11 @@ class WorkerHalf:
                 loaded[copy.request_id] = not trouble
             if trouble:
                 self._log.warning("a store failed: %s" if copy.request_id is None else "a load failed: %s", trouble)
+        self._close_retired()
         return loaded
 
     def take_outcomes(self) -> Outcomes | None:
+        self._outcomes.adapters += self._rank.adapters.take_news()
         if self._outcomes == Outcomes():
             return None
         outcomes, self._outcomes = self._outcomes, Outcomes()
@@ -116,6 +159,7 @@ class WorkerHalf:
             log.warning("kvd has not let go of the KV cache, whose GPU memory stays in use until kvd answers or exits")
 
     def wake(self) -> None:
+        self._has_slept = True
         for cache in self._caches:
             cache.resume()
         self._report_attaches()
@@ -126,7 +170,39 @@ class WorkerHalf:
 
     @property
     def _caches(self) -> set[Cache]:
-        return {*self._loaders.values(), *self._storers.values()}
+        everything = [self._current, self._former, *self._leaving, *(old for old, _ in self._retiring)]
+        return {cache for attachments in everything if attachments for cache in attachments.caches}
+
+    def _attach(self, name: str, fields: Fields, replaces: str = "") -> Attachments:
+        return Attachments(
+            self._client,
+            self._memory,
+            self._shares,
+            name=name,
+            label=self._rank.label,
+            fields=fields,
+            replaces=replaces,
+        )
+
+    def _attachments_for(self, target: Target, *, has_computed: bool) -> Attachments | None:
+        """None if this worker does not compute with what the scheduler thought."""
+        lora = target.lora_request
+        if self._rank.weights.was_written:
+            return None
+        if lora and not self._rank.adapters.confirm(lora, target.salt, has_computed=has_computed):
+            return None
+        for attachments in (self._current, self._former, *self._leaving):
+            if attachments and attachments.name == target.namespace:
+                return attachments
+        if target.namespace != self._rank.identity.former_name:
+            return None
+        self._former = self._attach(target.namespace, {})
+        return self._former
+
+    def _close_retired(self) -> None:
+        for retired in [(old, jobs) for old, jobs in self._retiring if jobs.isdisjoint(self._copies)]:
+            self._retiring.remove(retired)
+            retired[0].close()
 
     def _finish_copies(self, deadline: float) -> None:
         """Lets the last stores finish, since the next engine, or a decoder, is the one that will want them."""
@@ -139,12 +215,18 @@ class WorkerHalf:
         elif error := next(filter(None, (each.exception() for each in attaches)), None):
             log.warning("serving uncached: %s", error)
         else:
-            log.info("caching in kvd, in the namespace %s", self._namespaces[0].name[:16])
+            log.info("caching in kvd, in the namespace %s", self._current.name[:16])
 
-    def _follow(self, job: LoadJob | StoreJob, futures: list[Future[Any]], request_id: str | None = None) -> None:
+    def _follow(
+        self,
+        job: LoadJob | StoreJob,
+        futures: list[Future[Any]],
+        request_id: str | None = None,
+        refusal: str | None = None,
+    ) -> None:
         nbytes = sum(len(part.block_ids) * self._namespaces[part.group].entry_bytes for part in job.parts)
         deadline = time.monotonic() + self._timeout + nbytes / _SLOWEST_BYTES_PER_SECOND
-        self._copies[job.job] = _Copy(futures, deadline, request_id)
+        self._copies[job.job] = _Copy(futures, deadline, request_id, refusal=refusal)
 
 
 def _wait_for_all(futures: list[Future[Any]], deadline: float) -> bool:

@@ -83,7 +83,7 @@ def test_vllms_own_clear_is_followed_by_our_blocks_and_a_connector_reset_withdra
 
 def test_with_events_off_no_token_leaves_the_engine(engine, monkeypatch):
     subject, sent = engine(), []
-    cache = subject.workers[0]._worker._storers[0]
+    cache = subject.workers[0]._worker._current.storers[0]
     monkeypatch.setattr(cache, "store", lambda *a, store=cache.store, **k: sent.append(k["tokens"]) or store(*a, **k))
     subject.generate(fresh(40))
     assert (sent, subject.batches) == ([None], [])

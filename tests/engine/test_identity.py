@@ -1,6 +1,8 @@
 """Change one thing, and nothing hits. Change nothing, and everything does."""
 
 import shutil
+import subprocess
+import time
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,11 +10,12 @@ from unittest import mock
 
 import pytest
 import torch
+import vllm
 from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
 from support.daemons import kvd, until
 from support.made_up import fresh
-from support.simulator import Simulator, make_config
+from support.simulator import Simulator, make_config, plan_caches
 from vllm.config import LoadConfig, ModelConfig, MultiModalConfig, WeightTransferConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
@@ -21,7 +24,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 from kvd.cli.vllm_server import MODEL
 from kvd_client import Unsupported
-from kvd_client.vllm import weights
+from kvd_client.vllm import files, sampling, weights
 
 pytestmark = pytest.mark.parametrize("overlap", [False])
 
@@ -39,7 +42,8 @@ def variant(engine, tmp_path, monkeypatch):
             "PYTHONHASHSEED", seed
         )
         model = {"served_model_name": "llama"} | model
-        return engine(directory=tmp_path / directory, load_format="auto", prefix_caching=False, model=model, **keywords)
+        keywords = {"load_format": "auto", "prefix_caching": False} | keywords
+        return engine(directory=tmp_path / directory, model=model, **keywords)
 
     return make
 
@@ -75,10 +79,95 @@ def test_what_changes_no_byte_changes_no_key(variant, daemon):
         {"directory": "elsewhere"},
         {"model": {"seed": 3, "served_model_name": "alias"}},
         {"max_len": 128},
+        {"load_format": "safetensors"},
     ]:
         assert variant(**change).generate(prompt) == 64
     variant(weights_id="v1").generate(prompt)
     assert variant(weights_id="v1", weight=2.0).generate(prompt) == 64
+
+
+def test_two_spellings_of_fp8_and_patch_releases_share(variant, monkeypatch):
+    release = vllm.__version__.rpartition(".")[0]
+    variant(kind="fp8", cache={"cache_dtype": "fp8"}).generate(prompt := fresh(70))
+    assert variant(kind="fp8", cache={"cache_dtype": "fp8_e5m2"}).generate(prompt) == 0
+    for version, hit in [(f"{release}.7", 64), (f"{release}.1+cu130", 64), (f"{release}.1.dev5+gabc", 0)]:
+        monkeypatch.setattr(vllm, "__version__", version)
+        assert variant(kind="fp8", cache={"cache_dtype": "fp8_e4m3"}).generate(prompt) == hit
+
+
+def test_compat_id_joins_releases_but_never_weights_dtypes_or_pages(variant, monkeypatch):
+    variant(compat_id="fleet").generate(prompt := fresh(70))
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    assert variant(compat_id="fleet").generate(prompt) == 64
+    for change in [
+        {"compat_id": None},
+        {"compat_id": "another"},
+        {"weight": 2.0},
+        {"model": {"dtype": "bfloat16"}},
+        {"kind": "fp8"},
+        {"layout": "LBNHC"},
+    ]:
+        assert variant(**{"compat_id": "fleet"} | change).generate(prompt) == 0
+
+
+def test_nvfp4_pages_differ_between_gpu_generations_whatever_the_compat_id(variant, monkeypatch):
+    prompt = fresh(70)
+    for capability, hit in [((10, 0), 0), ((10, 3), 64), ((12, 0), 0)]:
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda capability=capability: capability)
+        with mock.patch("support.simulator.plan_caches", with_nvfp4):
+            assert variant(compat_id="fleet").generate(prompt) == hit
+
+
+def with_nvfp4(config, *arguments):
+    """vLLM would refuse it on a CPU."""
+    config.cache_config.cache_dtype = "nvfp4"
+    return plan_caches(config, *arguments)
+
+
+def test_drafters_weights_count_and_must_not_change_during_the_start(daemon, tmp_path, overlap):
+    def start(value, *, late=False):
+        save_weights(tmp_path / "draft/model.safetensors", 0.0 if late else value)
+        config = make_config(tmp_path, daemon.run_dir, drafter="eagle", load_format="auto")
+        config.speculative_config.draft_model_config.model = str(tmp_path / "draft")
+        if late:
+            save_weights(tmp_path / "draft/model.safetensors", value)
+        with closing(Simulator(config)) as simulator:
+            return simulator.generate(prompt)
+
+    prompt = fresh(70)
+    save_weights(tmp_path / "model.safetensors", 1.0)
+    assert [bool(start(value)) for value in (1.0, 1.0, 2.0)] == [False, True, False]
+    assert start(1.0, late=True) == 0
+
+
+def test_ranks_read_each_weights_file_once(variant, tmp_path):
+    for number in range(5):
+        save_weights(tmp_path / f"a/model-{number}.safetensors", float(number))
+    with mock.patch.object(sampling, "_digest", wraps=sampling._digest) as digest:
+        variant(tp=2, pp=2).generate(prompt := fresh(70))
+    assert sorted(call.args[0] for call in digest.call_args_list) == sorted(tmp_path.glob("a/*.safetensors"))
+    assert variant().generate(prompt) == 64
+
+
+@pytest.mark.parametrize(
+    ("change", "changed"),
+    [
+        ("touch v1/notes.txt other", None),
+        ("cp -p v2/weights v1/weights", "v1/weights"),
+        ("mv v2/weights v1/weights", "v1/weights"),
+        ("ln -sfn v2 current", "current"),
+        ("mv v1 v0 && mv v2 v1", "v1"),
+        ("rm v1/weights", "current/weights"),
+    ],
+)
+def test_any_change_on_the_way_to_a_file_is_seen(tmp_path, overlap, change, changed):
+    for name in ("v1", "v2"):
+        save_weights(tmp_path / name / "weights", 1.0)
+    (tmp_path / "current").symlink_to("v1")
+    started = time.time_ns()
+    time.sleep(0.02)  # the kernel stamps files by a coarse clock
+    subprocess.run(change, shell=True, cwd=tmp_path, check=True)
+    assert files.first_changed([tmp_path / "current/weights"], started) == (changed and tmp_path / changed)
 
 
 def test_other_hash_seed_is_named_on_both_nodes_and_after_a_restart_of_the_engine(variant, daemons):
@@ -103,22 +192,20 @@ def test_hash_algorithm_with_a_random_seed_gets_a_warning(variant, engine_log):
     assert "set PYTHONHASHSEED to share" in engine_log.text
 
 
-def test_adapter_is_known_by_its_content(engine, tmp_path, engine_log):
+def test_adapter_is_known_by_its_content(engine, tmp_path):
     def write(value):
         save_weights(tmp_path / "adapter/adapter_model.safetensors", value)
         (tmp_path / "adapter/adapter_config.json").write_text("{}")
 
     adapter, prompt = {"lora_request": LoRARequest("adapter", 1, str(tmp_path / "adapter"))}, fresh(70)
     write(1.0)
-    old, unsure = engine(prefix_caching=False), engine(prefix_caching=False)
+    old = engine(prefix_caching=False)
     assert [old.generate(prompt, **adapter) for _ in range(2)] == [0, 64]
     assert (engine().generate(prompt, **adapter), engine().generate(prompt)) == (64, 0)
     write(2.0)
-    for stale in (old, unsure):  # whose workers may have either
-        assert [stale.generate(prompt, **adapter) for _ in range(2)] == [0, 0]
-    assert "its files have changed" in engine_log.text and "newer than the engine" in engine_log.text
-    new = engine(prefix_caching=False)
-    assert [new.generate(prompt, **adapter) for _ in range(2)] == [0, 64]
+    # A worker with no adapter in memory would read the new files, so it refuses the load of the old ones' KV.
+    assert [old.generate(prompt, **adapter) for _ in range(2)] == [0, 64]
+    assert engine().generate(prompt, **adapter) == 64
 
 
 @pytest.mark.parametrize("length", [12, 70])  # in a hand-off's tail alone, and in full blocks
@@ -164,7 +251,7 @@ def test_what_vllms_hashes_do_not_identify_is_not_shared(daemon, tmp_path, overl
     with mock.patch.object(ModelConfig, "supports_multimodal_inputs", False, create=True):
         assert [hit_after_another_engine(media_cache(gigabytes), **image) for gigabytes in (1, 0)] == [64, 0]
     assert (
-        hit_after_another_engine(lambda config: setattr(config, "weight_transfer_config", WeightTransferConfig())) == 0
+        hit_after_another_engine(lambda config: setattr(config, "weight_transfer_config", WeightTransferConfig())) == 64
     )
 
 

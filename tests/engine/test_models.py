@@ -32,7 +32,7 @@ def test_prefix_stored_at_one_parallel_size_loads_at_every_other(engine, daemon,
 def test_replicas_take_turns_at_copying(engine, monkeypatch):
     writer, results = engine(kind="indexer", tp=4, chunk=256), []
     for worker in writer.workers:
-        cache = worker._worker._storers[0]
+        cache = worker._worker._current.storers[0]
         monkeypatch.setattr(
             cache, "store", lambda *a, store=cache.store, **k: results.append(store(*a, **k)) or results[-1]
         )
@@ -55,7 +55,7 @@ def test_layouts_share_if_their_pages_split_by_head_and_else_only_with_their_own
 def test_load_writes_its_blocks_and_no_other_byte(engine, layout, monkeypatch):
     writer, reader = (engine(layout=layout, kind="padded" if layout[1] != "H" else "full") for _ in range(2))
     writer.generate(prompt := fresh(70))
-    memory = reader.workers[0]._worker._loaders[0]._export._memory.buffer
+    memory = reader.workers[0]._worker._current.loaders[0]._export._memory.buffer
     memory[:] = b"\xee" * len(memory)
     monkeypatch.setattr(reader, "_launch", lambda kernel, delay=0: delay or kernel())  # no forward pass writes
     assert reader.generate(prompt) == 64

@@ -179,6 +179,7 @@ def test_silent_daemon_costs_one_deadline_and_gets_no_new_work(engine, relay):
     engine().generate(prompt := fresh(70))
     reader = engine(lookup_timeout=0.5)
     relay.delay.add("lookup")
+    until(lambda: relay.seen.count("describe") == 2)
     relay.seen.clear()
     assert [reader.generate(fresh(70)) for _ in range(5)] == [0] * 5
     assert until(lambda: len(relay.seen) >= 3 and relay.seen) == ["lookup", "ping", "release"]
@@ -201,15 +202,16 @@ def test_slow_daemon_gets_a_millisecond_a_step_however_many_requests_wait(engine
     subject.drain()
 
 
-def test_vllms_own_reset_works_again_once_copies_have_ended(engine, relay):
+def test_vllms_own_reset_succeeds_and_spares_the_blocks_that_copies_hold(engine, relay):
     subject = engine(copy_timeout=0.3)
     relay.delay.add("store")
-    subject.add(fresh(70))
+    subject.add(prompt := fresh(70))
     subject.run_until(lambda: not subject.busy)
-    assert not subject.scheduler.reset_prefix_cache()
+    assert subject.scheduler.reset_prefix_cache()
+    assert subject.blocks_in_use == 4
     relay.delay.clear()
-    until(lambda: subject.scheduler.reset_prefix_cache() or subject.step())
-    assert subject.blocks_in_use == 0
+    until(lambda: subject.step() or subject.blocks_in_use == 0)
+    assert engine().generate(prompt) == 64
 
 
 def test_engine_with_no_protocol_version_in_common_serves_uncached_and_says_so(engine, monkeypatch, engine_log):
@@ -234,7 +236,7 @@ def test_engine_runs_without_a_daemon_and_caches_once_it_appears(engine, daemon)
 def test_steps_without_work_send_nothing(engine, relay):
     quiet = engine()
     assert quiet.generate(fresh(3), 10) == 0
-    assert relay.seen == []
+    assert until(lambda: relay.seen) == ["describe"]
 
 
 def test_long_queue_pins_only_its_head_and_renews_the_pins(engine, daemons):

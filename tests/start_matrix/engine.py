@@ -62,9 +62,15 @@ class MetaWorker(WorkerBase):
             META,
             CudaOnMeta(),
         ):
-            initialize_model(self.vllm_config)
+            self._model = initialize_model(self.vllm_config)
             if self.speculative_config:
                 self._load_drafter()
+
+    def get_model(self):
+        return self._model
+
+    def get_draft_model(self):
+        return None
 
     def _load_drafter(self):
         target_layers = set(self.layers)

@@ -92,7 +92,7 @@ def _start(model: Model, directory: Path) -> Cached:
     # These two would export the GPU allocation and hand it to a daemon.
     with mock.patch.object(memory, "share"), mock.patch.object(connector, "WorkerHalf") as half:
         core = EngineCore(config, MetaExecutor, False)
-    _options, _memory, _shares, identity, _label = half.call_args.args
+    _options, _memory, _shares, rank = half.call_args.args
 
     layers = core.model_executor.driver_worker.layers
     backends = set()
@@ -110,5 +110,5 @@ def _start(model: Model, directory: Path) -> Cached:
         block_sizes=tuple(sorted(block_sizes)),
         group_kinds=tuple(sorted(kinds)),
         extensible_kv_cache=extensible,
-        namespace=namespace.name_of(identity),
+        namespace=namespace.name_of(rank.identity.at_start),
     )

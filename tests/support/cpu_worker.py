@@ -1,3 +1,5 @@
+from pathlib import Path
+
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
@@ -11,3 +13,12 @@ class Worker(CPUWorker):
             runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
                 batch_size=runner.max_num_tokens, dtype=self.model_config.dtype, device=runner.device
             )
+
+
+class PublishingWorker(Worker):
+    """Just after it has read the model, the link `next` takes the place of the model's own."""
+
+    def load_model(self, **keywords):
+        super().load_model(**keywords)
+        current = Path(self.model_config.model)
+        current.with_name("next").replace(current)

@@ -52,9 +52,9 @@ KINDS = {
 }
 
 
-def make(kind, directory):
+def make(kind, directory, seed=0):
     model_type, fields = KINDS[kind]
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **COMMON | fields))
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):

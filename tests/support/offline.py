@@ -4,7 +4,9 @@ Each has its scheduler and its workers in processes of their own.
 """
 
 import multiprocessing
+import os
 import traceback
+import uuid
 from typing import NamedTuple
 from unittest import mock
 
@@ -21,9 +23,12 @@ class Answer(NamedTuple):
 
 
 class Engine:
+    """With no daemon, it has no connector."""
+
     def __init__(self, model, daemon, **arguments):
         self._pipe, theirs = _context.Pipe()
-        self._process = _context.Process(target=_serve, args=(theirs, model, str(daemon.run_dir), arguments))
+        run_dir = daemon and str(daemon.run_dir)
+        self._process = _context.Process(target=_serve, args=(theirs, str(model), run_dir, arguments))
         self._process.start()
         theirs.close()
 
@@ -35,52 +40,122 @@ class Engine:
         self._process.join(60)
         self._process.kill()
 
-    def ask(self, prompt, max_tokens=12, params=None, adapter=None):
-        """With vLLM's own cache emptied first."""
-        self._pipe.send((prompt, max_tokens, params, adapter))
-        answer = self._pipe.recv()
-        assert isinstance(answer, Answer), answer
-        return answer
+    def __getattr__(self, name):
+        """Calls a method of `_Inside`."""
+
+        def call(*arguments, **keywords):
+            self._pipe.send((name, arguments, keywords))
+            trouble, result = self._pipe.recv()
+            assert not trouble, trouble
+            return result
+
+        return call
 
 
-def _serve(pipe, model, run_dir, arguments):
-    import os
+class _Inside:
+    """In the engine's process. It steps only while one of these methods runs."""
 
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    from vllm import LLM, SamplingParams
-    from vllm.config import KVEventsConfig
+    def __init__(self, llm):
+        self._llm = llm
+        self._core = llm.llm_engine.engine_core.engine_core
+        self._begun = {}
+
+    def ask(self, prompt, max_tokens=12, params=None, adapter=None, image=None, forget=True):
+        """With vLLM's own cache emptied first, unless `forget` is false."""
+        if forget and self._llm.llm_engine.vllm_config.cache_config.enable_prefix_caching:
+            assert self._llm.reset_prefix_cache()
+        inputs = {"prompt_token_ids": prompt} | ({"multi_modal_data": {"image": image}} if image else {})
+        sampling = _greedy(max_tokens, params)
+        (output,) = self._llm.generate(inputs, sampling, lora_request=adapter and _lora(adapter), use_tqdm=False)
+        self.settle()
+        return Answer(list(output.outputs[0].token_ids), output.num_cached_tokens, output.kv_transfer_params)
+
+    def begin(self, prompts, steps):
+        """Leaves requests under way, with whatever loads and stores they have after so many steps."""
+        self._begun = {uuid.uuid4().hex: None for _ in prompts}
+        for name, prompt in zip(self._begun, prompts, strict=True):
+            self._llm.llm_engine.add_request(name, {"prompt_token_ids": prompt}, _greedy(12))
+        for _ in range(steps):
+            self._step()
+        while self._core.batch_queue and steps:
+            self._step()
+
+    def finish(self):
+        """The tokens of each request from `begin`."""
+        while self._llm.llm_engine.has_unfinished_requests():
+            self._step()
+        self.settle()
+        return list(self._begun.values())
+
+    def settle(self):
+        """Until the stores have ended."""
+        while self._core.scheduler.has_requests() or self._core.batch_queue:
+            self._core.step_fn()
+
+    def reload_weights(self, path):
+        self._core.collective_rpc("reload_weights", kwargs={"weights_path": str(path)})
+
+    def add_adapter(self, path):
+        assert self._core.add_lora(_lora(path))
+
+    def remove_adapter(self):
+        assert self._core.remove_lora(1)
+
+    def core(self, method, *arguments, **keywords):
+        return getattr(self._core, method)(*arguments, **keywords)
+
+    def _step(self):
+        for output in self._llm.llm_engine.step():
+            self._begun[output.request_id] = list(output.outputs[0].token_ids)
+
+
+def _greedy(max_tokens, params=None):
+    from vllm import SamplingParams
+
+    extra = params and {"kv_transfer_params": params}
+    return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, extra_args=extra)
+
+
+def _lora(path):
     from vllm.lora.request import LoRARequest
+
+    return LoRARequest("adapter", 1, path)
+
+
+def _start(model, run_dir, arguments):
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    arguments.pop("prepare", lambda: None)()
+    from vllm import LLM
+    from vllm.config import KVEventsConfig
 
     connector = {"kv_connector": "KvdConnector", "kv_role": "kv_both"}
     connector["kv_connector_extra_config"] = {"run_dir": run_dir, "lookup_timeout": 60, "copy_timeout": 60}
     if events := arguments.pop("events", None):
         arguments["kv_events_config"] = KVEventsConfig(enable_kv_cache_events=True, publisher="zmq", **events)
-    defaults = {"dtype": "float32", "max_model_len": 1024, "kv_cache_memory_bytes": 128 << 20, "block_size": 32}
+    defaults = {
+        "dtype": "float32",
+        "max_model_len": 1024,
+        "kv_cache_memory_bytes": 128 << 20,
+        "block_size": 32,
+        "enforce_eager": True,
+        "skip_tokenizer_init": True,
+        "distributed_executor_backend": "mp",
+        "worker_cls": "support.cpu_worker.Worker",
+        "kv_transfer_config": run_dir and connector,
+    }
     with mock.patch("vllm.v1.executor.multiproc_executor.get_mp_context", lambda: multiprocessing.get_context("fork")):
-        llm = LLM(
-            model,
-            enforce_eager=True,
-            skip_tokenizer_init=True,
-            distributed_executor_backend="mp",
-            worker_cls="support.cpu_worker.Worker",
-            kv_transfer_config=connector,
-            **defaults | arguments,
-        )
-    core = llm.llm_engine.engine_core.engine_core
+        return LLM(model, **defaults | arguments)
+
+
+def _serve(pipe, model, run_dir, arguments):
+    inside = _Inside(_start(model, run_dir, arguments))
     try:
         while True:
-            prompt, max_tokens, params, adapter = pipe.recv()
-            assert not llm.llm_engine.vllm_config.cache_config.enable_prefix_caching or llm.reset_prefix_cache()
-            extra = params and {"kv_transfer_params": params}
-            sampling = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, extra_args=extra)
-            lora = adapter and LoRARequest("adapter", 1, adapter)
-            (output,) = llm.generate({"prompt_token_ids": prompt}, sampling, lora_request=lora, use_tqdm=False)
-            while core.scheduler.has_requests() or core.batch_queue:  # until the stores have ended
-                core.step_fn()
-            pipe.send(Answer(list(output.outputs[0].token_ids), output.num_cached_tokens, output.kv_transfer_params))
+            name, arguments, keywords = pipe.recv()
+            pipe.send((None, getattr(inside, name)(*arguments, **keywords)))
     except EOFError:
         pass
     except Exception:  # noqa: BLE001
-        pipe.send(traceback.format_exc())
+        pipe.send((traceback.format_exc(), None))
     finally:
-        core.shutdown()
+        inside.core("shutdown")

@@ -36,7 +36,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from . import releases
+from . import callers, releases
 from .made_up import BLOCK, Shard, continuation, layers_of
 
 LLAMA = {
@@ -172,20 +172,17 @@ class Simulator:
         self.workers = [
             KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, each) for each in of_workers
         ]
-        as_ranks(tp, pp, lambda number: self.workers[number].register_kv_caches(views[number]))
+        self.models = [callers.Model(number % tp, tp) for number in range(tp * pp)]
+        as_ranks(tp, pp, lambda n: callers.Worker(config, self.models[n]).register(self.workers[n], views[n]))
         self._shards = [Shard(views[n], of_workers[n], specs[n], n % tp, tp, draft_layer) for n in range(tp * pp)]
         self._aggregator = KVOutputAggregator(tp * pp)
 
         block_tokens, hash_tokens = resolve_kv_cache_block_sizes(cache_config, config)
         self._hasher = releases.block_hasher(hash_tokens, hash_function, self.hash_lookahead)
-        self.scheduler = (AsyncScheduler if self.overlap else Scheduler)(
-            config,
-            cache_config,
-            StructuredOutputManager(config),
-            block_tokens,
-            hash_tokens,
-            **{releases.STATS_KEYWORD: True},
-        )
+        arguments = config, cache_config, StructuredOutputManager(config), block_tokens, hash_tokens
+        kind_of_scheduler = AsyncScheduler if self.overlap else Scheduler
+        self.core = callers.Core(lambda: kind_of_scheduler(*arguments, **{releases.STATS_KEYWORD: True}))
+        self.scheduler = self.core.scheduler
         self.connector = self.scheduler.connector
         self.batches = []  # of KV events
         self.scheduler.kv_event_publisher.publish = self.batches.append
@@ -251,6 +248,24 @@ class Simulator:
 
     def forget_local_cache(self):
         assert self.scheduler.reset_prefix_cache()
+
+    def update_weights(self, seed, version=None):
+        """As a trainer does, through an RPC."""
+        for model in self.models:
+            model.fill(seed)
+        self.core.collective_rpc("reload_weights")
+        if version:
+            self.core.set_weight_version(version)
+
+    def finish_steps(self):
+        """vLLM's engine core takes a call only between steps."""
+        while self._in_flight:
+            self._end_step()
+
+    def discard_step(self):
+        """As vLLM does with a step in which an expert-parallel peer was lost. Its requests are aborted."""
+        self._begin_step()
+        self.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
 
     @property
     def busy(self):

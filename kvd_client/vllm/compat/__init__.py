@@ -10,110 +10,20 @@ module for the rest. Two rules hold here:
   attention, and kvd would store blocks that hold no KV.
 
 vLLM is imported only inside functions, so that a release that lacks a module gets kvd's message.
+`compat.release` checks what the installed vLLM has, and `compat.engine` reaches into a running engine.
 """
 
+import dataclasses
 import enum
-import functools
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ..errors import Unsupported
-from .log import log
+from ...errors import Unsupported
+from .release import HASHING, RELEASES, UPGRADE, check_release, features
 
-RELEASES = ("0.31", "0.32", "0.33", "0.34", "0.35")
-UPGRADE = f"run `pip install 'vllm=={RELEASES[-1]}.*'`"
-
-_Names = Mapping[str, str]
-"""From "module" or "module:Class" to the names that it must have."""
-
-_CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1.base"
-_HOOKS = f"{_CONNECTOR}:KVConnectorBase_V1"
-_SPECS = "vllm.v1.kv_cache_interface"
-_MANAGERS = "vllm.v1.core.single_type_kv_cache_manager"
-_HASHING = "vllm.v1.core.kv_cache_utils"
-_REQUEST = "vllm.v1.request:Request"
-
-_IN_EVERY_RELEASE: _Names = {
-    _CONNECTOR: "KVConnectorTransferResults KVConnectorWorkerMetadata SupportsHMA",
-    _HOOKS: (
-        "bind_kv_cache_manager build_connector_worker_meta get_mem_pool_context "
-        "get_transfer_results has_pending_block_frees has_pending_push_work on_new_request "
-        "requires_kv_delivery reset_cache"
-    ),
-    "vllm.config:VllmConfig": "num_prefill_lookahead_tokens weight_transfer_config",
-    "vllm.config.kv_transfer:KVTransferConfig": "kv_load_failure_policy",
-    "vllm.model_executor.layers.attention": "PrefillPrefixLMAttention",
-    _HASHING: (
-        "generate_block_hash_extra_keys maybe_convert_block_hash resolve_kv_cache_block_sizes to_event_extra_keys"
-    ),
-    "vllm.v1.core.block_pool:BlockPool": "touch free_blocks reset_prefix_cache",
-    "vllm.v1.core.kv_cache_manager:KVCacheManager": "get_block_ids kv_cache_event_metadata",
-    "vllm.v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads",
-    f"{_SPECS}:AttentionSpec": (
-        "kv_quant_mode max_tp_shards num_head_slots page_size_padded real_page_size_bytes tokens_per_state"
-    ),
-    f"{_SPECS}:KVCacheConfig": "kv_cache_layout",
-    f"{_SPECS}:KVCacheTensor": "layers layer_stride block_stride offset",
-    f"{_SPECS}:MambaSpec": "tp_replicated",
-    "vllm.v1.outputs:KVConnectorOutput": "failed_recving kv_connector_worker_meta",
-    _REQUEST: (
-        "block_hashes lora_request num_computed_tokens num_in_flight_tokens num_prompt_tokens "
-        "num_tokens resumable kv_transfer_params mm_features prompt_embeds prompt_is_token_ids "
-        "_all_token_ids"
-    ),
-    "torch:UntypedStorage": "_swap_data_ptr_",
-}
-
-# What a cache group keeps. From 0.35 its manager says so; before, the class of its spec did.
-_GROUP_MANAGERS: _Names = {
-    f"{_SPECS}:KVCacheGroup": (
-        "distinct_specs kv_cache_specs manager_cls manager_config max_allocated_blocks_per_request "
-        "prefix_cacheable sliding_window_reach"
-    ),
-    _MANAGERS: "FullAttentionManager MambaManager SlidingWindowManager",
-}
-_GROUP_SPECS: _Names = {
-    f"{_SPECS}:FullAttentionSpec": "max_memory_usage_bytes",
-    f"{_SPECS}:KVCacheGroupSpec": "kv_cache_spec",
-    f"{_SPECS}:MambaSpec": "mamba_cache_mode",
-    f"{_SPECS}:SlidingWindowSpec": "extra_retained_tokens sliding_window",
-}
-
-# A drafter's KV depends on the next token. Up to 0.34 a hit can drop its last block for that,
-# and from 0.33 a block's hash can cover the tokens after it.
-_BLOCK_DROP: _Names = {"vllm.config:SpeculativeConfig": "use_eagle_block_drop"}
-_HASH_LOOKAHEAD: _Names = {"vllm.config:VllmConfig": "num_hash_lookahead_tokens"}
-
-# Requests that must compute their prompt, to score it for instance. The first is from 0.34.
-_SKIPS_EXTERNAL_KV: _Names = {_REQUEST: "skip_reading_external_kv"}
-_SKIPS_PREFIX_CACHE: _Names = {_REQUEST: "skip_reading_prefix_cache"}
-
-_ONE_OF_EACH = (
-    (_IN_EVERY_RELEASE,),
-    (_GROUP_MANAGERS, _GROUP_SPECS),
-    (_HASH_LOOKAHEAD, _BLOCK_DROP),
-    (_SKIPS_EXTERNAL_KV, _SKIPS_PREFIX_CACHE),
-)
-
-_SLEEP_HOOKS: _Names = {_HOOKS: "unregister_kv_caches restore_kv_caches"}  # from 0.33
-
-
-def check_release() -> None:
-    """Refuses a vLLM that lacks something kvd relies on, and warns of one that is untested."""
-    import vllm
-
-    _features.cache_clear()
-    supported = f"{RELEASES[0]} to {RELEASES[-1]}"
-    missing = [name for ways in _ONE_OF_EACH for name in min(map(_missing, ways), key=len)]
-    if missing:
-        raise Unsupported(
-            f"kvd relies on {', '.join(missing)}, which vLLM {vllm.__version__} or its torch "
-            f"lacks. This kvd supports vLLM {supported}: {UPGRADE}, or upgrade kvd"
-        )
-    if ".".join(vllm.__version__.split(".")[:2]) not in RELEASES:
-        log.warning("kvd was tested with vLLM %s, not with this %s", supported, vllm.__version__)
+__all__ = ["RELEASES", "UPGRADE", "check_release"]
 
 
 # Cache groups
@@ -159,7 +69,7 @@ _PLAIN_PAGES = {
 
 
 def cache_group(group: Any) -> CacheGroup:
-    return _by_manager(group) if _features().group_managers else _by_spec(group)
+    return _by_manager(group) if features().group_managers else _by_spec(group)
 
 
 def _by_manager(group: Any) -> CacheGroup:
@@ -190,7 +100,7 @@ def _specs_by_layer(group: Any) -> Mapping[str, Any]:
 
 
 def spec_of(group: Any, layer: str) -> Any:
-    if _features().group_managers:
+    if features().group_managers:
         return group.kv_cache_specs[layer]
     return _specs_by_layer(group).get(layer, group.kv_cache_spec)
 
@@ -200,8 +110,24 @@ def has_plain_pages(spec: Any) -> bool:
     return type(spec).__name__ in _PLAIN_PAGES
 
 
+# Fields of a spec that say how its blocks are managed, and that moved out of it in some release.
+_NOT_FORMAT = {
+    *("attention_chunk_size", "extra_retained_tokens", "sliding_window", "max_tp_shards"),
+    *("cache_role", "is_index_group_leader", "topk_buffer_width"),
+    *("non_causal", "non_causal_multi_token_decode", "mamba_cache_mode", "num_speculative_blocks"),
+    *("num_prefill_checkpoint_blocks", "prefill_checkpoint_alignment"),
+}
+
+
+def page_format(spec: Any, described: Mapping[str, Any]) -> str:
+    """Without the spec's class, and without fields at their default, which older releases lack."""
+    defaults = {field.name: field.default for field in dataclasses.fields(spec)}
+    kept = {name: value for name, value in described.items() if name not in _NOT_FORMAT and value != defaults[name]}
+    return ", ".join(f"{name}={getattr(kept[name], 'name', kept[name])!r}" for name in sorted(kept))
+
+
 def blocks_of_longest_request(config: Any, group: Any) -> int:
-    if _features().group_managers:
+    if features().group_managers:
         return int(group.max_allocated_blocks_per_request(config))
     spec = _by_spec(group).specs[0]
     return int(spec.max_memory_usage_bytes(config) // spec.page_size_bytes)
@@ -216,6 +142,53 @@ def attends_both_ways(config: Any, specs: list[Any]) -> bool:
     return by_layer or any(getattr(spec, "non_causal", False) for spec in specs)
 
 
+# Weights
+
+
+def started_ns(config: Any) -> int:
+    """When vLLM made its config, which is before any worker read a weight."""
+    digits = config.instance_id.partition("_")[0]  # a data-parallel rank adds its number
+    if not (digits.isdigit() and int(digits) > 10**18):
+        raise Unsupported(f"kvd cannot tell when this vLLM started, from its id {config.instance_id!r}: {UPGRADE}")
+    return int(digits)
+
+
+def models_of(worker: Any) -> dict[str, Any]:
+    if worker is None:
+        return {}
+    draft = worker.get_draft_model() if worker.vllm_config.speculative_config else None
+    return {"model": worker.get_model()} | ({} if draft is None else {"draft": draft})
+
+
+def moves_weights(config: Any) -> bool:
+    """Whether what a parameter holds changes in the ordinary course of serving."""
+    return bool(config.parallel_config.enable_eplb or config.offload_config.prefetch.offload_group_size)
+
+
+def hidden_switches(config: Any, model: Any) -> dict[str, Any]:
+    """What a multimodal model's language model has changed in its own copy of the config."""
+    given = config.model_config.hf_text_config
+    copies = {
+        id(own): own
+        for module in (model.modules() if model is not None else ())
+        if type(own := vars(module).get("config")) is type(given) and own is not given
+    }
+    # Llama 4 always sets this, by the longest request, so the value that it was given means nothing.
+    before = given.to_dict() | {"attn_temperature_tuning": None}
+    return {
+        f"language_model.{name}"[:128]: value
+        for own in copies.values()
+        for name, value in own.to_dict().items()
+        if value != before.get(name) and name not in ("architectures", "tie_word_embeddings")
+    }
+
+
+def may_discard_steps(config: Any) -> bool:
+    """Whether vLLM may find only from a step's output that its KV is wrong, and then serve on."""
+    parallel = config.parallel_config
+    return bool(parallel.enable_fault_tolerance or (parallel.data_parallel_size > 1 and config.model_config.is_moe))
+
+
 # Hashes
 
 
@@ -227,13 +200,13 @@ def hash_tokens(config: Any, cache_config: Any) -> int:
 
 def hash_lookahead(config: Any) -> int:
     """How many tokens after its block a hash covers too."""
-    return int(config.num_hash_lookahead_tokens) if _features().hash_lookahead else 0
+    return int(config.num_hash_lookahead_tokens) if features().hash_lookahead else 0
 
 
 def drops_last_block(config: Any) -> bool:
     """Whether a drafter's KV depends on a token that its block's hash does not cover."""
     drafter = config.speculative_config
-    if not drafter or hash_lookahead(config) or not _features().block_drop:
+    if not drafter or hash_lookahead(config) or not features().block_drop:
         return False
     return bool(drafter.use_eagle_block_drop())
 
@@ -253,14 +226,14 @@ def event_hash(block_hash: bytes) -> Any:
 
 
 def _hashing() -> Any:
-    return importlib.import_module(_HASHING)
+    return importlib.import_module(HASHING)
 
 
 # Requests and the scheduler
 
 
 def may_load(request: Any) -> bool:
-    if _features().skips_external_kv:
+    if features().skips_external_kv:
         return not request.skip_reading_external_kv
     return not request.skip_reading_prefix_cache
 
@@ -323,45 +296,9 @@ def kv_cache_access(*, by_descriptor: bool) -> Any:
 
 def announces_sleep() -> bool:
     """Whether vLLM tells a connector before it frees the KV cache, and after it has a new one."""
-    return not _missing(_SLEEP_HOOKS)
+    return features().sleep_hooks
 
 
 def swap_storages(first: Any, second: Any) -> None:
     """Every view of a storage follows it, which no public call of torch's achieves."""
     first._swap_data_ptr_(second)
-
-
-# Probing
-
-
-class _Features(NamedTuple):
-    group_managers: bool
-    block_drop: bool
-    hash_lookahead: bool
-    skips_external_kv: bool
-
-
-@functools.cache
-def _features() -> _Features:
-    return _Features(
-        group_managers=not _missing(_GROUP_MANAGERS),
-        block_drop=not _missing(_BLOCK_DROP),
-        hash_lookahead=not _missing(_HASH_LOOKAHEAD),
-        skips_external_kv=not _missing(_SKIPS_EXTERNAL_KV),
-    )
-
-
-def _missing(wanted: _Names) -> list[str]:
-    return [f"{owner}.{name}" for owner, names in wanted.items() for name in names.split() if not _has(owner, name)]
-
-
-def _has(owner: str, name: str) -> bool:
-    module, _, class_name = owner.partition(":")
-    try:
-        found = importlib.import_module(module)
-        found = getattr(found, class_name) if class_name else found
-    except (ImportError, AttributeError):
-        return False
-    # Instance attributes show only among the names that the constructor uses.
-    code = getattr(getattr(found, "__init__", None), "__code__", None)
-    return hasattr(found, name) or (code is not None and name in code.co_names + code.co_varnames)

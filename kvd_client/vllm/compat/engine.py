@@ -1,0 +1,165 @@
+"""What kvd must know of a running engine, and what it must change there, that no hook offers.
+
+vLLM does not tell a connector that the weights have changed or that a step has failed, and it cannot
+reset its cache while a load is under way. So the connector finds the engine core, the scheduler and
+the worker among its callers, and wraps some methods of those instances. Classes are left alone.
+"""
+
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from vllm.lora.request import LoRARequest
+from vllm.v1.core.sched.interface import PauseState, SchedulerInterface
+from vllm.v1.request import RequestStatus
+
+DEFAULT_VERSION = "default"
+
+
+def find_worker() -> Any:
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    return _find_caller(WorkerBase)
+
+
+class Engine:
+    """In the scheduler's process. Make it while vLLM makes its scheduler."""
+
+    def __init__(self, kv_cache_manager: Any) -> None:
+        from vllm.v1.engine.core import EngineCore
+
+        self._core = _find_caller(EngineCore)  # None where a scheduler is driven on its own
+        self._scheduler = _find_caller(SchedulerInterface)
+        self._manager = kv_cache_manager
+
+    @property
+    def weights_version(self) -> str:
+        return str(self._core.get_weight_version()) if self._core else DEFAULT_VERSION
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._scheduler.pause_state != PauseState.UNPAUSED)
+
+    @property
+    def may_be_asleep(self) -> bool:
+        """If so, the weights' memory may be unmapped."""
+        return bool(self._core.is_sleeping()) if self._core else self.is_paused
+
+    def after_rpc(self, callback: Callable[[], None]) -> None:
+        """Every route by which a user calls the workers leads through this one."""
+        _after(self._core, "collective_rpc", callback)
+
+    def after_adapter_change(self, callback: Callable[[], None]) -> None:
+        _after(self._core, "add_lora", callback)
+        _after(self._core, "remove_lora", callback)
+
+    def after_encoder_reset(self, callback: Callable[[], None]) -> None:
+        _after(self._scheduler, "reset_encoder_cache", callback)
+
+    def before_output(self, callback: Callable[[Any], None]) -> None:
+        """Calls back with each step that has succeeded. A failed step's output is never applied."""
+
+        def update(original: Callable[..., Any], step: Any, *arguments: Any, **keywords: Any) -> Any:
+            callback(step)
+            return original(step, *arguments, **keywords)
+
+        _wrap(self._scheduler, "update_from_output", update)
+
+    def let_resets_succeed(self, loading: Iterable[Any], held_blocks: Callable[[], Iterable[Any]]) -> None:
+        """Makes vLLM's reset succeed whenever it would without kvd.
+
+        `loading` are the requests that have blocks for a load, but have not run. They are preempted
+        along with the running ones. Blocks that only copies hold lose their hashes like the rest.
+        """
+
+        def reset(original: Callable[..., Any], reset_running_requests: bool = False, *rest: Any, **named: Any) -> Any:
+            for request in list(loading):
+                if reset_running_requests or request.is_finished():
+                    self._take_blocks_from(request)
+            return original(reset_running_requests, *rest, **named)
+
+        def reset_pool(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+            # With a connector, a preempted request's blocks also wait for the steps in flight.
+            deferred = [block for _, blocks in self._scheduler.deferred_frees for block in blocks]
+            references = Counter(block.block_id for block in [*held_blocks(), *deferred] if not block.is_null)
+            nearly_free = sum(pool.blocks[number].ref_cnt == count for number, count in references.items())
+            free = pool.get_num_free_blocks() + nearly_free
+            pool.get_num_free_blocks = lambda: free
+            try:
+                return original(*arguments, **keywords)
+            finally:
+                del pool.get_num_free_blocks
+
+        pool = self._manager.block_pool
+        _wrap(self._scheduler, "reset_prefix_cache", reset)
+        _wrap(pool, "reset_prefix_cache", reset_pool)
+
+    def _take_blocks_from(self, request: Any) -> None:
+        """As after a failed load, vLLM then looks the request up again."""
+        if self._scheduler.requests.get(request.request_id) is not request:
+            return
+        self._manager.free(request)
+        request.num_computed_tokens = 0
+        if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+            self._scheduler.failed_recving_kv_req_ids.add(request.request_id)
+        if hasattr(self._scheduler, "_refresh_queued_workload"):  # from 0.35
+            self._scheduler._refresh_queued_workload(request)
+
+
+def after_load_weights(model: Any, callback: Callable[[], None]) -> None:
+    """A trainer in the worker's own process calls this with no RPC."""
+    if hasattr(model, "load_weights"):
+        _after(model, "load_weights", callback)
+
+
+def after_warm_up(worker: Any, callback: Callable[[], None]) -> None:
+    _after(worker, "compile_or_warm_up_model", callback)
+
+
+class AdapterStore:
+    """A worker's LoRA adapters. Each read of one goes through `around_read(request, read)`."""
+
+    def __init__(self, worker: Any, around_read: Callable[[Any, Callable[[], Any]], Any]) -> None:
+        self._manager = worker.model_runner.lora_manager if worker else None
+        _wrap(self._manager, "_load_adapter", lambda read, request: around_read(request, lambda: read(request)))
+
+    def holds(self, number: int) -> bool:
+        return self._manager is not None and number in self._manager.list_adapters()
+
+
+def is_read_from_files(lora_request: Any) -> bool:
+    """RL frameworks subclass the request to pass tensors, beside a path that means nothing."""
+    return type(lora_request) is LoRARequest
+
+
+def _find_caller(kind: type) -> Any:
+    frame = inspect.currentframe()
+    while frame:
+        if isinstance(frame.f_locals.get("self"), kind):
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+def _after(owner: Any, name: str, callback: Callable[[], None]) -> None:
+    def call(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return original(*arguments, **keywords)
+        finally:  # one that fails may have done half of its work
+            callback()
+
+    _wrap(owner, name, call)
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    if owner is None:
+        return
+    original = getattr(owner, name)
+
+    @functools.wraps(original)  # vLLM decodes a remote call's arguments by the signature
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return wrapper(original, *arguments, **keywords)
+
+    setattr(owner, name, call)

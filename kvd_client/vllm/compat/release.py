@@ -1,0 +1,143 @@
+"""Whether the installed vLLM has all that kvd relies on, and which of several ways it does each thing."""
+
+import functools
+import importlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ...errors import Unsupported
+from ..log import log
+
+RELEASES = ("0.31", "0.32", "0.33", "0.34", "0.35")
+UPGRADE = f"run `pip install 'vllm=={RELEASES[-1]}.*'`"
+
+_Names = Mapping[str, str]
+"""From "module" or "module:Class" to the names that it must have."""
+
+_CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1.base"
+_HOOKS = f"{_CONNECTOR}:KVConnectorBase_V1"
+_SPECS = "vllm.v1.kv_cache_interface"
+_MANAGERS = "vllm.v1.core.single_type_kv_cache_manager"
+HASHING = "vllm.v1.core.kv_cache_utils"
+_REQUEST = "vllm.v1.request:Request"
+
+_IN_EVERY_RELEASE: _Names = {
+    _CONNECTOR: "KVConnectorTransferResults KVConnectorWorkerMetadata SupportsHMA",
+    _HOOKS: (
+        "bind_kv_cache_manager build_connector_worker_meta get_mem_pool_context "
+        "get_transfer_results has_pending_block_frees has_pending_push_work on_new_request "
+        "requires_kv_delivery reset_cache"
+    ),
+    "vllm.config:VllmConfig": "instance_id num_prefill_lookahead_tokens",
+    "vllm.config.kv_transfer:KVTransferConfig": "kv_load_failure_policy",
+    "vllm.model_executor.layers.attention": "PrefillPrefixLMAttention",
+    HASHING: (
+        "generate_block_hash_extra_keys maybe_convert_block_hash resolve_kv_cache_block_sizes to_event_extra_keys"
+    ),
+    "vllm.v1.core.block_pool:BlockPool": "touch free_blocks get_num_free_blocks reset_prefix_cache",
+    "vllm.v1.core.sched.scheduler:Scheduler": (
+        "deferred_frees failed_recving_kv_req_ids pause_state reset_encoder_cache reset_prefix_cache"
+    ),
+    "vllm.v1.engine.core:EngineCore": "add_lora collective_rpc get_weight_version is_sleeping remove_lora",
+    "vllm.lora.worker_manager:WorkerLoRAManager": "_load_adapter list_adapters",
+    "vllm.v1.worker.worker_base:WorkerBase": "compile_or_warm_up_model get_model",
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": "get_block_ids kv_cache_event_metadata",
+    "vllm.v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads",
+    f"{_SPECS}:AttentionSpec": (
+        "kv_quant_mode max_tp_shards num_head_slots page_size_padded real_page_size_bytes tokens_per_state"
+    ),
+    f"{_SPECS}:KVCacheConfig": "kv_cache_layout",
+    f"{_SPECS}:KVCacheTensor": "layers layer_stride block_stride offset",
+    f"{_SPECS}:MambaSpec": "tp_replicated",
+    "vllm.v1.outputs:KVConnectorOutput": "failed_recving kv_connector_worker_meta",
+    _REQUEST: (
+        "block_hashes lora_request num_computed_tokens num_in_flight_tokens num_prompt_tokens "
+        "num_tokens resumable kv_transfer_params mm_features prompt_embeds prompt_is_token_ids "
+        "_all_token_ids"
+    ),
+    "torch:UntypedStorage": "_swap_data_ptr_",
+}
+
+# What a cache group keeps. From 0.35 its manager says so; before, the class of its spec did.
+_GROUP_MANAGERS: _Names = {
+    f"{_SPECS}:KVCacheGroup": (
+        "distinct_specs kv_cache_specs manager_cls manager_config max_allocated_blocks_per_request "
+        "prefix_cacheable sliding_window_reach"
+    ),
+    _MANAGERS: "FullAttentionManager MambaManager SlidingWindowManager",
+}
+_GROUP_SPECS: _Names = {
+    f"{_SPECS}:FullAttentionSpec": "max_memory_usage_bytes",
+    f"{_SPECS}:KVCacheGroupSpec": "kv_cache_spec",
+    f"{_SPECS}:MambaSpec": "mamba_cache_mode",
+    f"{_SPECS}:SlidingWindowSpec": "extra_retained_tokens sliding_window",
+}
+
+# A drafter's KV depends on the next token. Up to 0.34 a hit can drop its last block for that,
+# and from 0.33 a block's hash can cover the tokens after it.
+_BLOCK_DROP: _Names = {"vllm.config:SpeculativeConfig": "use_eagle_block_drop"}
+_HASH_LOOKAHEAD: _Names = {"vllm.config:VllmConfig": "num_hash_lookahead_tokens"}
+
+# Requests that must compute their prompt, to score it for instance. The first is from 0.34.
+_SKIPS_EXTERNAL_KV: _Names = {_REQUEST: "skip_reading_external_kv"}
+_SKIPS_PREFIX_CACHE: _Names = {_REQUEST: "skip_reading_prefix_cache"}
+
+_ONE_OF_EACH = (
+    (_IN_EVERY_RELEASE,),
+    (_GROUP_MANAGERS, _GROUP_SPECS),
+    (_HASH_LOOKAHEAD, _BLOCK_DROP),
+    (_SKIPS_EXTERNAL_KV, _SKIPS_PREFIX_CACHE),
+)
+
+_SLEEP_HOOKS: _Names = {_HOOKS: "unregister_kv_caches restore_kv_caches"}  # from 0.33
+
+
+def check_release() -> None:
+    """Refuses a vLLM that lacks something kvd relies on, and warns of one that is untested."""
+    import vllm
+
+    features.cache_clear()
+    supported = f"{RELEASES[0]} to {RELEASES[-1]}"
+    missing = [name for ways in _ONE_OF_EACH for name in min(map(_missing, ways), key=len)]
+    if missing:
+        raise Unsupported(
+            f"kvd relies on {', '.join(missing)}, which vLLM {vllm.__version__} or its torch "
+            f"lacks. This kvd supports vLLM {supported}: {UPGRADE}, or upgrade kvd"
+        )
+    if ".".join(vllm.__version__.split(".")[:2]) not in RELEASES:
+        log.warning("kvd was tested with vLLM %s, not with this %s", supported, vllm.__version__)
+
+
+class Features(NamedTuple):
+    group_managers: bool
+    block_drop: bool
+    hash_lookahead: bool
+    skips_external_kv: bool
+    sleep_hooks: bool
+
+
+@functools.cache
+def features() -> Features:
+    return Features(
+        group_managers=not _missing(_GROUP_MANAGERS),
+        block_drop=not _missing(_BLOCK_DROP),
+        hash_lookahead=not _missing(_HASH_LOOKAHEAD),
+        skips_external_kv=not _missing(_SKIPS_EXTERNAL_KV),
+        sleep_hooks=not _missing(_SLEEP_HOOKS),
+    )
+
+
+def _missing(wanted: _Names) -> list[str]:
+    return [f"{owner}.{name}" for owner, names in wanted.items() for name in names.split() if not _has(owner, name)]
+
+
+def _has(owner: str, name: str) -> bool:
+    module, _, class_name = owner.partition(":")
+    try:
+        found = importlib.import_module(module)
+        found = getattr(found, class_name) if class_name else found
+    except (ImportError, AttributeError):
+        return False
+    # Instance attributes show only among the names that the constructor uses.
+    code = getattr(getattr(found, "__init__", None), "__code__", None)
+    return hasattr(found, name) or (code is not None and name in code.co_names + code.co_varnames)
