@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t kvd-cache:0.1.0 .
+# From the repository's root: docker build -f deploy/Dockerfile -t kvd-cache:0.2.0 .
 FROM mambaorg/micromamba:2-debian12-slim AS build
 ARG CUDA=cu12
 USER root

@@ -1,5 +1,5 @@
 # Build it from deploy/Dockerfile, and push it where the nodes can pull it.
-image: kvd-cache:0.1.0
+image: kvd-cache:0.2.0
 imagePullSecrets: []
 
 # Room for blocks on each node. The node's /dev/shm must have that much free.

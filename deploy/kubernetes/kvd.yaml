@@ -79,7 +79,7 @@ spec:
           type: RuntimeDefault
       initContainers:
         - name: directories
-          image: kvd-cache:0.1.0
+          image: kvd-cache:0.2.0
           command:
             - sh
             - -ec
@@ -103,7 +103,7 @@ spec:
             - {name: shm, mountPath: /shm}
       containers:
         - name: kvd
-          image: kvd-cache:0.1.0
+          image: kvd-cache:0.2.0
           # As PID 1, which no worker of vLLM is: CUDA IPC fails between equal PIDs.
           command: [kvd, serve]
           env:

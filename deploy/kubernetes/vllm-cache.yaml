@@ -21,7 +21,7 @@ spec:
         supplementalGroups: [7470]
       initContainers:
         - name: kvd-client
-          image: kvd-cache:0.1.0
+          image: kvd-cache:0.2.0
           command: [cp, -r, /opt/kvd-client/kvd_client, /kvd-client/]
           volumeMounts:
             - {name: kvd-client, mountPath: /kvd-client}
