@@ -1,4 +1,4 @@
-"""kvd installs into an empty environment, and runs far from this checkout."""
+"""kvd installs into an empty environment, and needs nothing of a checkout."""
 
 import json
 import os
@@ -33,11 +33,12 @@ def install_and_bench(requirement, source, **variables):
     venv = source.with_name("venv")
     run(sys.executable, "-m", "venv", venv)
     run(venv / "bin/pip", "install", "-q", requirement, env=os.environ | variables)
-    shutil.rmtree(source)
+    clone = source.rename(source.with_name("clone"))
     flags = ["--listen=127.0.0.1:0", f"--secret-file={__file__}", "--http=off", f"--run-dir={source}"]
     no_ucx = subprocess.run([venv / "bin/kvd", "serve", "--pool-size=1MiB", *flags], capture_output=True, cwd="/")
     assert b"install kvd with its `ucx` extra" in no_ucx.stderr
-    return json.loads(run(venv / "bin/kvd", "bench", "--blocks=8", "--rounds=1", "--entries=9", "--json", cwd="/"))
+    flags = ["--blocks=8", "--rounds=1", "--entries=9", "--json"]
+    return json.loads(run(venv / "bin/kvd", "bench", *flags, cwd=clone))  # whose `kvd` has no C extensions
 
 
 def test_wheel_serves_every_python_from_3_11(source):

@@ -31,7 +31,7 @@ def free_port():
 
 
 def kvd(*arguments, **keywords):
-    command = [sys.executable, "-m", "kvd", *map(str, arguments)]
+    command = [sys.executable, "-P", "-m", "kvd", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=110, **keywords)
 
 
@@ -52,7 +52,7 @@ class Daemon:
         self.start()
 
     def start(self):
-        command = [*self._prefix, sys.executable, "-m", "kvd", "serve", f"--run-dir={self.run_dir}", *self._flags]
+        command = [*self._prefix, sys.executable, "-P", "-m", "kvd", "serve", f"--run-dir={self.run_dir}", *self._flags]
         self.process = self._stack.enter_context(launch.child(command, self.log, self._variables))
         self._stack.callback(self.process.send_signal, signal.SIGCONT)
         launch.wait_for_daemon(self.process, self.run_dir, self.log).close()
