@@ -128,7 +128,8 @@ class Attachments:
             module = await asyncio.to_thread(importlib.import_module, "kvd.devices.cuda.device")
         except ImportError as error:
             raise AttachFailed(
-                f"the daemon lacks CUDA support ({error}); install its cu12 or cu13 extra, where there is a C compiler"
+                f"the daemon lacks CUDA support ({error}); install its cu12 or cu13 extra, "
+                "where there are a C compiler and Python's headers"
             ) from None
         self.cuda = self.cuda or module.CudaDevice(self._node.pool, self._node.settings)
         return await self.cuda.map(memory, fds, request.layouts, share)

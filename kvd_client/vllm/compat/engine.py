@@ -15,6 +15,8 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.interface import PauseState, SchedulerInterface
 from vllm.v1.request import RequestStatus
 
+from .release import features
+
 DEFAULT_VERSION = "default"
 
 
@@ -104,7 +106,7 @@ class Engine:
         request.num_computed_tokens = 0
         if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
             self._scheduler.failed_recving_kv_req_ids.add(request.request_id)
-        if hasattr(self._scheduler, "_refresh_queued_workload"):  # from 0.35
+        if features().tally:
             self._scheduler._refresh_queued_workload(request)
 
 

@@ -19,6 +19,7 @@ _HOOKS = f"{_CONNECTOR}:KVConnectorBase_V1"
 _SPECS = "vllm.v1.kv_cache_interface"
 _MANAGERS = "vllm.v1.core.single_type_kv_cache_manager"
 HASHING = "vllm.v1.core.kv_cache_utils"
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _REQUEST = "vllm.v1.request:Request"
 
 _IN_EVERY_RELEASE: _Names = {
@@ -29,15 +30,16 @@ _IN_EVERY_RELEASE: _Names = {
         "requires_kv_delivery reset_cache"
     ),
     "vllm.config:VllmConfig": "instance_id num_prefill_lookahead_tokens",
+    "vllm.config:ParallelConfig": "enable_eplb enable_fault_tolerance",
+    "vllm.config.offload:PrefetchOffloadConfig": "offload_group_size",
+    "vllm.v1.core.sched.interface": "PauseState SchedulerInterface",
     "vllm.config.kv_transfer:KVTransferConfig": "kv_load_failure_policy",
     "vllm.model_executor.layers.attention": "PrefillPrefixLMAttention",
     HASHING: (
         "generate_block_hash_extra_keys maybe_convert_block_hash resolve_kv_cache_block_sizes to_event_extra_keys"
     ),
     "vllm.v1.core.block_pool:BlockPool": "touch free_blocks get_num_free_blocks reset_prefix_cache",
-    "vllm.v1.core.sched.scheduler:Scheduler": (
-        "deferred_frees failed_recving_kv_req_ids pause_state reset_encoder_cache reset_prefix_cache"
-    ),
+    _SCHEDULER: "deferred_frees failed_recving_kv_req_ids pause_state reset_encoder_cache reset_prefix_cache",
     "vllm.v1.engine.core:EngineCore": "add_lora collective_rpc get_weight_version is_sleeping remove_lora",
     "vllm.lora.worker_manager:WorkerLoRAManager": "_load_adapter list_adapters",
     "vllm.v1.worker.worker_base:WorkerBase": "compile_or_warm_up_model get_model",
@@ -89,6 +91,10 @@ _ONE_OF_EACH = (
     (_SKIPS_EXTERNAL_KV, _SKIPS_PREFIX_CACHE),
 )
 
+# From 0.35 the scheduler keeps a tally of its queue's work, which must hear of a change to a request.
+_TALLY: _Names = {_SCHEDULER: "queued_workload_tally"}
+_TALLY_REFRESH: _Names = {_SCHEDULER: "_refresh_queued_workload"}
+
 _SLEEP_HOOKS: _Names = {_HOOKS: "unregister_kv_caches restore_kv_caches"}  # from 0.33
 
 
@@ -99,6 +105,8 @@ def check_release() -> None:
     features.cache_clear()
     supported = f"{RELEASES[0]} to {RELEASES[-1]}"
     missing = [name for ways in _ONE_OF_EACH for name in min(map(_missing, ways), key=len)]
+    if features().tally:
+        missing += _missing(_TALLY_REFRESH)
     if missing:
         raise Unsupported(
             f"kvd relies on {', '.join(missing)}, which vLLM {vllm.__version__} or its torch "
@@ -114,6 +122,7 @@ class Features(NamedTuple):
     hash_lookahead: bool
     skips_external_kv: bool
     sleep_hooks: bool
+    tally: bool
 
 
 @functools.cache
@@ -124,6 +133,7 @@ def features() -> Features:
         hash_lookahead=not _missing(_HASH_LOOKAHEAD),
         skips_external_kv=not _missing(_SKIPS_EXTERNAL_KV),
         sleep_hooks=not _missing(_SLEEP_HOOKS),
+        tally=not _missing(_TALLY),
     )
 
 
