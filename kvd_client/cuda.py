@@ -95,7 +95,8 @@ class CudaExport(_GpuExport):
             raise Unsupported(
                 f"this GPU memory cannot be exported ({error}). CUDA IPC takes only memory from cudaMalloc: remove "
                 "expandable_segments and backend:cudaMallocAsync from PYTORCH_ALLOC_CONF and "
-                'PYTORCH_CUDA_ALLOC_CONF, or add --enable-cumem-allocator and the connector\'s option "gpu_export": "fd"'
+                "PYTORCH_CUDA_ALLOC_CONF, or add --enable-cumem-allocator and set the connector's option "
+                '"gpu_export" to "fd"'
             ) from None
         self._offset = address - int(base)
         if self._offset + self._nbytes > size:

@@ -65,7 +65,16 @@ def wait_for_daemon(process: subprocess.Popen[bytes], run_dir: Path, log: Path) 
 def daemon(run_dir: Path, pool_size: int, *flags: str) -> Iterator[Client]:
     log = run_dir.with_suffix(".log")
     # -P, since the working directory may be a clone, whose `kvd` lacks the C extensions.
-    command = [sys.executable, "-P", "-m", "kvd", "serve", f"--run-dir={run_dir}", f"--pool-size={pool_size}", "--http=off"]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "kvd",
+        "serve",
+        f"--run-dir={run_dir}",
+        f"--pool-size={pool_size}",
+        "--http=off",
+    ]
     with child([*command, *flags], log) as process, wait_for_daemon(process, run_dir, log) as client:
         yield client
 
