@@ -1,5 +1,7 @@
 """A worker's KV cache, attached to the daemon under one namespace."""
 
+from contextlib import ExitStack
+
 from ..client import Cache, Client
 from ..layout import Layout
 from .namespace import Fields
@@ -27,12 +29,15 @@ class Attachments:
                 memory, layouts, name, group=group, label=label, identity=fields, wait=False, replaces=replaces
             )
 
-        for group, share in enumerate(shares):
-            if any(layout.layers for layout in share.loads):
-                self.loaders[group] = attach(share.loads, group)
-            if any(layout.layers for layout in share.stores):
-                is_same = share.stores == share.loads
-                self.storers[group] = self.loaders[group] if is_same else attach(share.stores, group)
+        with ExitStack() as undo:
+            undo.callback(self.close)
+            for group, share in enumerate(shares):
+                if any(layout.layers for layout in share.loads):
+                    self.loaders[group] = attach(share.loads, group)
+                if any(layout.layers for layout in share.stores):
+                    is_same = share.stores == share.loads
+                    self.storers[group] = self.loaders[group] if is_same else attach(share.stores, group)
+            undo.pop_all()
 
     @property
     def caches(self) -> set[Cache]:

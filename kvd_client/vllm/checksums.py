@@ -19,6 +19,7 @@ import torch
 _ROW_PERIOD = 8
 _COLUMN_PERIOD = 4
 _WORD_BYTES = 8
+_WEIGHT_NAMES = ("weight", "w13_weight", "w2_weight")
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
@@ -33,11 +34,12 @@ def checksum_of(models: Mapping[str, Any]) -> Checksum:
     is_partial = False
     with torch.inference_mode():
         for prefix, model in models.items():
+            is_partial |= any(map(_has_wrapped_weights, model.modules()))
             for name, tensor in _tensors_of(model):
                 if tensor.numel():
                     # A LoRA wrapper adds to the names, and an engine without LoRA has the same KV.
                     sums[f"{prefix}.{name}".replace(".base_layer", "")] = _sums(tensor)
-                elif name.endswith(".weight"):  # packed for a kernel, which keeps it elsewhere
+                elif name.rpartition(".")[2] in _WEIGHT_NAMES:  # packed for a kernel, which keeps it elsewhere
                     is_partial = True
         values = {name: three.tolist() for name, three in sums.items()}
     local = hashlib.sha256(repr(values).encode()).digest()
@@ -52,6 +54,11 @@ def of_whole_model(ranks: Iterable[Checksum]) -> str:
             shards[name].add(value)
     totals = sorted((name, sum(values) % 2**64) for name, values in shards.items())
     return hashlib.sha256(repr(totals).encode()).hexdigest()
+
+
+def _has_wrapped_weights(module: Any) -> bool:
+    """Some MXFP4 kernels delete their parameters, and keep objects of their own in their place."""
+    return any(vars(module).get(name) is not None for name in _WEIGHT_NAMES)
 
 
 def _tensors_of(model: Any) -> Iterator[tuple[str, Any]]:

@@ -24,6 +24,7 @@ from .weights import Weights
 _NOT_IDENTITY = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
 _LONGEST_VALUE = 48
 _MOST_CONFIG_FIELDS = 200
+_CHANGED = "{} changed while it started, so kvd cannot tell what it loaded; restart it"
 _FORMER_VLLM = "0.33."  # the only release that kvd 0.1 supported
 # Backends that write a page with the same kernel, or to the same format.
 _PAGE_FAMILIES = {
@@ -41,7 +42,7 @@ class Identity:
     at_start: Fields
     without_weights: Fields
     former_name: str | None = None  # for requests without media, while the weights are those of the start
-    changed_file: str | None = None  # during the start, so that `at_start` has a random name for the weights
+    doubt: str | None = None  # why the weights are unknown, so that `at_start` has a random name for them
     has_random_hashes: bool = False
 
     def with_weights(self, name: str) -> Fields:
@@ -53,11 +54,12 @@ def identity_of(config: Any, shares: list[parallel.Share], options: Options, mod
     try:
         target, draft = _weights_of(config, options.weights_id)
     except weights.UNREADABLE as error:  # vLLM has just read the same files
-        changed_file: object = f"{config.model_config.model} ({error})"
+        doubt: str | None = _CHANGED.format(f"{config.model_config.model} ({error})")
     else:
-        changed_file = files.first_changed([*target.depends_on, *draft.depends_on], compat.started_ns(config))
-    changed_file = next(filter(None, parallel.gather_all(config, changed_file)), None)
-    if changed_file:
+        changed = files.first_changed([*target.depends_on, *draft.depends_on], compat.started_ns(config))
+        doubt = _CHANGED.format(changed) if changed else target.doubt or draft.doubt
+    doubt = next(filter(None, parallel.gather_all(config, doubt)), None)
+    if doubt:
         target = draft = Weights(parallel.gather_all(config, f"private {os.urandom(16).hex()}")[0], None)
 
     spelt = _fields_as_spelt(config, shares)
@@ -76,7 +78,7 @@ def identity_of(config: Any, shares: list[parallel.Share], options: Options, mod
         at_start,
         without_weights=_shorten(fields | _weights_fields("", "", drafter)),
         former_name=None if former_name == name_of(at_start) else former_name,
-        changed_file=str(changed_file) if changed_file else None,
+        doubt=doubt,
         has_random_hashes=_has_random_hashes(config),
     )
 

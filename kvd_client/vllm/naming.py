@@ -37,7 +37,8 @@ class _State(NamedTuple):
 
 
 class Naming:
-    def __init__(self) -> None:
+    def __init__(self, *, sees_all_ranks: bool) -> None:
+        self._sees_all_ranks = sees_all_ranks
         self.updates = 0  # grows whenever the weights have changed, even if they changed back
         self._unseen_updates = 0  # that may have changed weights which the checksums do not cover
         self._was_disowned = False
@@ -52,13 +53,15 @@ class Naming:
     def name(self, reports: Sequence[Report], version: str, *, had_rpc: bool) -> Name:
         identity = reports[0].identity
         weights = [report.weights for report in reports]
-        is_partial = any(rank.checksum.is_partial for rank in weights)
+        is_partial = not self._sees_all_ranks or any(rank.checksum.is_partial for rank in weights)
         if is_partial and (had_rpc or any(rank.was_written for rank in weights)):
             self._unseen_updates += 1
         self.updates = self._unseen_updates + sum(rank.changes for rank in weights)
         state = _State(tuple(rank.checksum.local for rank in weights), self._unseen_updates)
 
-        if version != DEFAULT_VERSION:
+        if version != DEFAULT_VERSION and not all(rank.checksum.local for rank in weights):
+            refusal = "a worker cannot read its weights for a checksum, as its log says"
+        elif version != DEFAULT_VERSION:
             checksum = checksums.of_whole_model(rank.checksum for rank in weights)
             name = "updated " + hashlib.sha256(json.dumps([version, checksum]).encode()).hexdigest()[:40]
             if self._claim(name, state):
@@ -68,9 +71,8 @@ class Naming:
             refusal = f"its weights have changed, but their version has not; {_SET_VERSION}"
         elif self._was_disowned:
             refusal = f"its external cache was reset; restart it, or {_SET_VERSION}"
-        elif identity.changed_file:
-            refusal = f"{identity.changed_file} changed while it started, so kvd cannot tell what it loaded; restart it"
-            return Name(identity.at_start, refusal)
+        elif identity.doubt:
+            return Name(identity.at_start, identity.doubt)
         else:
             return Name(identity.at_start, is_of_start=True)
 

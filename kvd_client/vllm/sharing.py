@@ -91,7 +91,7 @@ class Sharing:
         self._ranks = config.parallel_config.world_size
         self._has_prefix_cache = config.cache_config.enable_prefix_caching
         self._moves_weights = compat.moves_weights(config)
-        self._naming = Naming()
+        self._naming = Naming(sees_all_ranks=not compat.borrows_experts(config))
         self._version = DEFAULT_VERSION
         self._refusal: str | None = None
         self._has_stopped_storing = False
@@ -167,7 +167,9 @@ class Sharing:
     def note_request(self, request: Any) -> None:
         """It has been admitted, so vLLM's caches get its KV and its media."""
         self._prefix_cache.is_used |= self._has_prefix_cache
-        self._encoder_cache.is_used |= bool(request.mm_features)
+        if request.mm_features:
+            self._encoder_cache.is_used = True
+            self._prefix_cache.is_stale |= self._has_prefix_cache and self._encoder_cache.is_stale
 
     def reset(self) -> None:
         """A pause and a sleep call this too. They say nothing of the weights, and the checksums do."""
@@ -271,8 +273,8 @@ class Sharing:
     def _caveat(self) -> str | None:
         if self._reports is not None and self._engine.may_be_asleep:
             return "its weights are checked again when it resumes"
-        if self._prefix_cache.is_stale:
-            return "vLLM's prefix cache predates the weights, so its hits go uncached; call /reset_prefix_cache"
         if self._encoder_cache.is_stale:
             return "vLLM's encoder cache predates the weights, so media go uncached; call /reset_encoder_cache"
+        if self._prefix_cache.is_stale:
+            return "vLLM's prefix cache predates the weights, so its hits go uncached; call /reset_prefix_cache"
         return None

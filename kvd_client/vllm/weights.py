@@ -16,10 +16,11 @@ from . import files, hub, sampling
 _WHOLE = (".bin", ".gguf", ".pt", ".pth")
 # These differ only in how they read the same tensors.
 _PLAIN_FORMATS = {
-    *("auto", "hf", "mistral", "npcache", "pt", "safetensors"),
+    *("auto", "hf", "mistral", "pt", "safetensors"),
     *("fastsafetensors", "instanttensor", "runai_streamer"),
 }
-_PICKLE_SUFFIXES = {"npcache": ".bin", "pt": ".pt"}
+# These read the model's directory too. Any other may take weights from a cache or a server of its own.
+_OTHER_FILE_FORMATS = {"bitsandbytes", "gguf", "runai_streamer_sharded", "sharded_state"}
 # What a malformed file raises.
 UNREADABLE = (OSError, ValueError, LookupError, TypeError, MemoryError, OverflowError)
 
@@ -31,6 +32,7 @@ class Weights:
     name: str
     former_name: str | None  # kvd 0.1's name for them, unless that could stand for others too
     depends_on: list[Path] = field(default_factory=list)  # which must be older than the engine
+    doubt: str | None = None  # why the name may not be that of what was loaded
 
 
 def identify(model: Any, load_config: Any) -> str:
@@ -44,6 +46,10 @@ def describe(model: Any, load_config: Any, digester: Digester = sampling.digest_
         return Weights(name, name)
     if model.model_weights:  # a store other than `model`
         raise _unknown(model)
+    if load_format not in _PLAIN_FORMATS | _OTHER_FILE_FORMATS:
+        return Weights(
+            "", None, doubt=f"kvd cannot tell which weights --load-format {load_format} reads; set weights_id"
+        )
     source = hub.directory_of(model.model, model.revision, load_config.download_dir)
     commit = hub.commit_of(source)
     present = _weight_files(source)
@@ -54,7 +60,7 @@ def describe(model: Any, load_config: Any, digester: Digester = sampling.digest_
     is_mistral = any(map(_is_consolidated, present))
     if commit and all(map(hub.is_as_downloaded, loaded)):
         form = "hf" if is_mistral and not any(map(_is_consolidated, loaded)) else kind
-        form = load_format if load_format in _PICKLE_SUFFIXES else form
+        form = "pt" if load_format == "pt" else form
         return Weights(f"{form}:{commit}", f"{load_format}:{commit}", _moving_refs(model, source))
     if not loaded:
         raise _unknown(model)
@@ -92,8 +98,8 @@ def _loaded_files(source: Path, load_format: str) -> list[Path]:
     """As vLLM's default loader chooses among safetensors files. Empty if any file may be read."""
     if load_format not in _PLAIN_FORMATS:
         return []
-    if load_format in _PICKLE_SUFFIXES:
-        return files.visible(source, f"*{_PICKLE_SUFFIXES[load_format]}")
+    if load_format == "pt":
+        return files.visible(source, "*.pt")
     consolidated = files.visible(source, "consolidated*.safetensors")
     is_mistral = bool(consolidated) and load_format in ("auto", "mistral")
     index = source / f"{'consolidated' if is_mistral else 'model'}.safetensors.index.json"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..client import Cache
+from ..errors import KvdError
 from ..futures import Future
 from ..layout import Namespace
 from .adapters import LoadedAdapters
@@ -54,7 +55,10 @@ class WorkerHalf:
         self._log = Throttled()
         name = name_of(rank.identity.at_start)
         self._namespaces = tuple(Namespace.of(name, share.loads, group) for group, share in enumerate(shares))
-        self._current = self._attach(name, rank.identity.at_start)
+        self._name = name
+        self._current: Attachments | None = self._attach(name, rank.identity.at_start)
+        self._move_to: Fields | None = None  # which waits while there is no KV cache to attach
+        self._is_asleep = False
         self._former: Attachments | None = None  # from the first hit under the former name on
         self._retiring: list[tuple[Attachments, set[int]]] = []  # with the jobs that must end first
         self._leaving: list[Attachments] = []  # this step's jobs may still be for these
@@ -62,9 +66,8 @@ class WorkerHalf:
 
     def begin_step(self, jobs: Jobs) -> None:
         if jobs.move_to is not None:
-            self._leaving += filter(None, [self._current, self._former])
-            self._current = self._attach(name_of(jobs.move_to), jobs.move_to, replaces=self._current.name)
-            self._former = None
+            self._move_to = jobs.move_to
+            self._move_if_awake()
         for lora_request in jobs.adapters_to_identify:
             self._rank.adapters.tell(lora_request)
         rank = self._rank
@@ -154,14 +157,17 @@ class WorkerHalf:
         """The daemon must let go of the KV cache, or its memory would stay allocated."""
         deadline = time.monotonic() + self._timeout
         self._finish_copies(deadline)
+        self._is_asleep = True
         detaches = [cache.suspend() for cache in self._caches]
         if not _wait_for_all(detaches, deadline):
             log.warning("kvd has not let go of the KV cache, whose GPU memory stays in use until kvd answers or exits")
 
     def wake(self) -> None:
+        self._is_asleep = False
         self._has_slept = True
         for cache in self._caches:
             cache.resume()
+        self._move_if_awake()
         self._report_attaches()
 
     def close(self) -> None:
@@ -172,6 +178,24 @@ class WorkerHalf:
     def _caches(self) -> set[Cache]:
         everything = [self._current, self._former, *self._leaving, *(old for old, _ in self._retiring)]
         return {cache for attachments in everything if attachments for cache in attachments.caches}
+
+    def _move_if_awake(self) -> None:
+        if self._move_to is None or self._is_asleep:
+            return
+        self._leaving += filter(None, [self._current, self._former])
+        name = name_of(self._move_to)
+        self._current = self._try_to_attach(name, self._move_to, replaces=self._name)
+        self._former = None
+        self._name = name
+        self._move_to = None
+
+    def _try_to_attach(self, name: str, fields: Fields, replaces: str = "") -> Attachments | None:
+        """Memory that cannot be exported stops an engine's start, but never a running engine."""
+        try:
+            return self._attach(name, fields, replaces)
+        except (KvdError, OSError) as error:
+            self._log.warning("serving uncached: %s", error)
+            return None
 
     def _attach(self, name: str, fields: Fields, replaces: str = "") -> Attachments:
         return Attachments(
@@ -194,9 +218,9 @@ class WorkerHalf:
         for attachments in (self._current, self._former, *self._leaving):
             if attachments and attachments.name == target.namespace:
                 return attachments
-        if target.namespace != self._rank.identity.former_name:
+        if self._is_asleep or target.namespace != self._rank.identity.former_name:
             return None
-        self._former = self._attach(target.namespace, {})
+        self._former = self._try_to_attach(target.namespace, {})
         return self._former
 
     def _close_retired(self) -> None:
@@ -215,7 +239,7 @@ class WorkerHalf:
         elif error := next(filter(None, (each.exception() for each in attaches)), None):
             log.warning("serving uncached: %s", error)
         else:
-            log.info("caching in kvd, in the namespace %s", self._current.name[:16])
+            log.info("caching in kvd, in the namespace %s", self._name[:16])
 
     def _follow(
         self,

@@ -86,6 +86,22 @@ def test_what_changes_no_byte_changes_no_key(variant, daemon):
     assert variant(weights_id="v1", weight=2.0).generate(prompt) == 64
 
 
+def test_mark_in_the_models_config_outlasts_an_update_and_a_compat_id(variant):
+    stock, patched = variant(compat_id="fleet"), variant(compat_id="fleet", model={"hf_overrides": {"my_patch": 2}})
+    for each in (stock, patched):
+        each.update_weights(1, "v1")
+    stock.generate(prompt := fresh(70))
+    assert patched.generate(prompt) == 0
+
+
+@pytest.mark.parametrize("load_format", ["npcache", "ipc_cache", "tensorizer"])
+def test_load_format_that_may_not_read_the_files_shares_only_under_a_weights_id(variant, daemon, load_format):
+    variant(load_format=load_format).generate(prompt := fresh(70))
+    assert "set weights_id" in until(lambda: daemon.status()["engines"])[0]["reason"]
+    assert variant(load_format=load_format).generate(prompt) == 0
+    assert [variant(load_format=load_format, weights_id="v1").generate(prompt) for _ in range(2)] == [0, 64]
+
+
 def test_two_spellings_of_fp8_and_patch_releases_share(variant, monkeypatch):
     release = vllm.__version__.rpartition(".")[0]
     variant(kind="fp8", cache={"cache_dtype": "fp8"}).generate(prompt := fresh(70))

@@ -28,6 +28,6 @@ def test_second_request_shows_the_hit(daemons, tmp_path):
     variables = {"KVD_RUN_DIR": str(daemons.start(pool="256MiB").run_dir)}
     with launch.child(command, tmp_path / "log", variables) as process:
         vllm_server.Server(process, f"http://127.0.0.1:{port}", tmp_path / "log").wait()
-        requests = script[script.index("until curl") :]
+        requests = script[script.index("until curl") :].replace("$!", str(process.pid))
         printed = subprocess.check_output(["sh", "-ec", requests], text=True, env=os.environ | {"no_proxy": "*"})
     assert printed == shown

@@ -116,3 +116,16 @@ def test_engine_sleeps_and_wakes_beside_a_frozen_daemon(gpu, engine, engine_log)
         wake(sleeper)
     assert "kvd has not let go of the KV cache" in engine_log.text
     until(lambda: sleeper.forget_local_cache() or sleeper.generate(prompt, 3) == 64)
+
+
+def test_move_to_new_weights_waits_until_the_engine_wakes(gpu, engine, engine_log):
+    daemon = gpu.daemons.start()
+    sleeper = engine(daemon.run_dir, gpu_export="fd", prefix_caching=False)
+    sleeper.generate(prompt := tokens(0, 70))
+    sleeper.update_weights(1, "v1")
+    sleep(sleeper)
+    sleeper.drain()
+    assert gpu.state(daemon)["imported"] == 0
+    wake(sleeper)
+    assert [sleeper.generate(prompt) for _ in range(2)] == [0, 64]
+    assert "serving uncached" not in engine_log.text

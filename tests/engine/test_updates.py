@@ -1,10 +1,15 @@
 """Weight updates, pauses and resets under vLLM's real scheduler, at every step of a request's life."""
 
+from unittest import mock
+
 import pytest
 import torch
 from support.daemons import kvd, until
 from support.made_up import fresh
+from vllm.config import ModelConfig
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
+from kvd_client import Client, Unsupported
 from kvd_client.vllm import checksums
 
 
@@ -68,6 +73,57 @@ def test_request_that_spans_an_update_stores_nothing_of_the_new_weights(engine):
         subject.drain()
         subject.generate(prompt)  # a hit in vLLM's own cache, which nobody has reset
         assert (old.generate(prompt), new.generate(prompt)) == (computed, 0)
+
+
+def test_kv_from_an_image_that_the_old_weights_encoded_is_never_stored(engine):
+    subject, replica = engine(), engine()
+    image = {"mm_features": [MultiModalFeatureSpec(None, "image", "cat", PlaceholderRange(2, 4))]}
+    for each in (subject, replica):
+        each.scheduler._try_schedule_encoder_inputs = lambda _r, _c, new, budget, **_: ([], new, budget, [], [])
+    subject.generate(fresh(70), **image)
+    for each in (subject, replica):
+        each.update_weights(1, "v1")
+        each.drain()
+    subject.forget_local_cache()
+    subject.generate(prompt := fresh(70), **image)
+    subject.core.reset_encoder_cache()
+    assert subject.generate(prompt, **image) == 64  # from vLLM's own cache
+    assert replica.generate(prompt, **image) == 0
+    subject.forget_local_cache()
+    subject.generate(prompt := fresh(70), **image)
+    assert replica.generate(prompt, **image) == 64
+
+
+def test_change_that_the_checksum_cannot_see_still_leaves_the_namespace(engine):
+    with_wrapper = engine(prefix_caching=False)
+    with_wrapper.models[0].w13_weight = object()
+    with mock.patch.object(ModelConfig, "is_moe", True):
+        with_borrowed_experts = engine(prefix_caching=False, parallel={"data_parallel_size": 2})
+    for subject in (with_wrapper, with_borrowed_experts):
+        assert [subject.generate(prompt) for prompt in [fresh(70)] * 2] == [0, 64]
+        subject.generate(prompt := fresh(70))
+        subject.core.collective_rpc("update_experts")
+        assert subject.generate(prompt) == 0
+
+
+def test_version_alone_does_not_join_engines_whose_checksums_failed(engine):
+    first, second = engine(), engine()
+    with mock.patch.object(checksums, "_sums", side_effect=torch.OutOfMemoryError):
+        first.update_weights(1, "v1")
+        second.update_weights(2, "v1")
+        first.generate(prompt := fresh(70))
+        assert second.generate(prompt) == 0
+
+
+def test_attach_that_fails_after_an_update_costs_only_the_cache(engine, engine_log):
+    subject = engine(prefix_caching=False)
+    subject.generate(prompt := fresh(70))
+    with mock.patch.object(Client, "attach", side_effect=Unsupported("cannot be exported")):
+        subject.update_weights(1, "v1")
+        assert [subject.generate(prompt) for _ in range(2)] == [0, 0]
+    assert "serving uncached: cannot be exported" in engine_log.text
+    subject.update_weights(2, "v2")
+    assert [subject.generate(prompt) for _ in range(2)] == [0, 64]
 
 
 def test_store_under_way_stays_in_the_old_namespace(engine, relay, daemon):

@@ -185,8 +185,12 @@ def hidden_switches(config: Any, model: Any) -> dict[str, Any]:
 
 def may_discard_steps(config: Any) -> bool:
     """Whether vLLM may find only from a step's output that its KV is wrong, and then serve on."""
-    parallel = config.parallel_config
-    return bool(parallel.enable_fault_tolerance or (parallel.data_parallel_size > 1 and config.model_config.is_moe))
+    return bool(config.parallel_config.enable_fault_tolerance or borrows_experts(config))
+
+
+def borrows_experts(config: Any) -> bool:
+    """Whether an engine's KV depends on weights that other data-parallel engines hold."""
+    return bool(config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe)
 
 
 # Hashes
