@@ -2,15 +2,17 @@
 
 from contextlib import closing
 
+import pytest
 from msgspec import msgpack
 from support.raw import Raw
 from support.recorded import exchanges
 
-from kvd_client import SharedMemory
+from kvd_client import SharedMemory, wire
 
 
-def test_recorded_session_gets_the_recorded_replies(daemon):
-    recording, boot = exchanges(1), daemon.status()["boot"]
+@pytest.mark.parametrize("version", range(wire.OLDEST_VERSION, wire.NEWEST_VERSION + 1))
+def test_recorded_session_gets_the_recorded_replies(daemon, version):
+    recording, boot = exchanges(version), daemon.status()["boot"]
     with closing(Raw(daemon, False, recording[0]["request"]["session"])) as client, SharedMemory(4096) as memory:
         memory.buffer[:] = bytes(range(256)) * 16
         for each in recording:

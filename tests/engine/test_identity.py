@@ -1,5 +1,6 @@
 """Change one thing, and nothing hits. Change nothing, and everything does."""
 
+import json
 import shutil
 import subprocess
 import time
@@ -24,9 +25,12 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 from kvd.cli.vllm_server import MODEL
 from kvd_client import Unsupported
-from kvd_client.vllm import files, sampling, weights
+from kvd_client.vllm import files, namespace, sampling, weights
 
 pytestmark = pytest.mark.parametrize("overlap", [False])
+
+# What kvd 0.1 made namespaces of on vLLM 0.33, without the fields that depend on the release of Transformers.
+FORMER = json.loads((Path(__file__).parents[1] / "recorded/namespaces-1.json").read_text())
 
 
 def save_weights(path, value):
@@ -100,6 +104,32 @@ def test_load_format_that_may_not_read_the_files_shares_only_under_a_weights_id(
     assert "set weights_id" in until(lambda: daemon.status()["engines"])[0]["reason"]
     assert variant(load_format=load_format).generate(prompt) == 0
     assert [variant(load_format=load_format, weights_id="v1").generate(prompt) for _ in range(2)] == [0, 64]
+
+
+def store_as_kvd_0_1(variant, recorded, prompt):
+    identity_of = namespace.identity_of
+
+    def former_identity(*arguments):
+        config = {name: text for name, text in identity_of(*arguments).at_start.items() if name.startswith("config.")}
+        return namespace.Identity(recorded["fields"] | config, {})
+
+    with mock.patch.object(namespace, "identity_of", former_identity):
+        variant(**recorded["engine"]).generate(prompt)
+
+
+@pytest.mark.parametrize("case", FORMER)
+def test_entries_of_kvd_0_1_hit_on_their_own_vllm_release(variant, case):
+    store_as_kvd_0_1(variant, FORMER[case], prompt := fresh(70))
+    assert variant(**FORMER[case]["engine"]).generate(prompt) == (64 if vllm.__version__ == "0.33.0" else 0)
+
+
+def test_entries_of_kvd_0_1_do_not_hit_where_their_name_left_something_out(variant, monkeypatch):
+    store_as_kvd_0_1(variant, FORMER["load format"], prompt := fresh(70))
+    updated = variant(load_format="safetensors")
+    updated.update_weights(1, "v1")
+    assert updated.generate(prompt) == 0
+    monkeypatch.setenv("VLLM_FLOAT32_MATMUL_PRECISION", "medium")
+    assert variant(load_format="safetensors").generate(prompt) == 0
 
 
 def test_two_spellings_of_fp8_and_patch_releases_share(variant, monkeypatch):
