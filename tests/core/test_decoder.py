@@ -15,7 +15,8 @@ from kvd_client.codec import Decoder, Encoder, salvage_id
 
 KINDS = [wire.Request, wire.LifelineRequest, wire.Reply, messages.Request, messages.Reply]
 DECODERS = [Decoder(tuple[wire.Id, kind]) for kind in KINDS]
-SAMPLES = [each[side] for each in exchanges() for side in ("request", "reply")]
+EXCHANGES = [*exchanges(1), *exchanges(2)]
+SAMPLES = [each[side] for each in EXCHANGES for side in ("request", "reply")]
 
 scalars = st.none() | st.booleans() | st.integers(-(1 << 63), (1 << 64) - 1) | st.floats(allow_nan=False)
 values = st.recursive(
