@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import vllm
+from vllm.platforms import current_platform
 
 from . import compat, files, hub, media, parallel, sampling, settings, weights
 from .log import log
@@ -184,7 +185,8 @@ def _fields_that_were_omitted(config: Any, shares: list[parallel.Share], model: 
     if precision := settings.changed(config, settings.OF_PRECISION):
         fields["precision"] = precision
     encodings = _text([config.cache_config.cache_dtype, fields, [share.formats for share in shares]])
-    if "fp4" in encodings.lower():  # each GPU generation arranges the scales for its own kernels
+    # Each GPU generation arranges the scales for its own kernels.
+    if "fp4" in encodings.lower() and current_platform.is_cuda():
         fields["fp4_page_format"] = f"of compute capability {torch.cuda.get_device_capability()[0]}"
     if config.model_config.using_transformers_backend and config.model_config.trust_remote_code:
         directory = hub.directory_of(config.model_config.model, config.model_config.revision)

@@ -158,6 +158,7 @@ def test_compat_id_joins_releases_but_never_weights_dtypes_or_pages(variant, mon
 
 def test_nvfp4_pages_differ_between_gpu_generations_whatever_the_compat_id(variant, monkeypatch):
     prompt = fresh(70)
+    monkeypatch.setattr(namespace, "current_platform", SimpleNamespace(is_cuda=lambda: True))
     for capability, hit in [((10, 0), 0), ((10, 3), 64), ((12, 0), 0)]:
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda capability=capability: capability)
         with mock.patch("support.simulator.plan_caches", with_nvfp4):
