@@ -21,7 +21,6 @@ from vllm.config import LoadConfig, ModelConfig, MultiModalConfig, WeightTransfe
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.transformers_utils.repo_utils import resolve_revision
-from vllm.v1.core.sched.scheduler import Scheduler
 
 from kvd.cli.vllm_server import MODEL
 from kvd_client import Unsupported
@@ -263,8 +262,6 @@ def test_salts_images_and_embeddings_keep_entries_apart(engine, length):
     kinds = [{}, {"cache_salt": "a"}, {"cache_salt": "b"}, image("cat"), image("dog")]
     kinds += [{"prompt_embeds": torch.full((length, 4), value)} for value in (1.0, 2.0)]
     writer, reader, prompt = engine(), engine(prefix_caching=False), fresh(length)
-    for simulator in (writer, reader):
-        simulator.scheduler._try_schedule_encoder_inputs = lambda _r, _c, new, budget, **_: ([], new, budget, [], [])
     params = {}
     for keywords in kinds:
         assert reader.generate(prompt, params=params, **keywords) == 0
@@ -278,14 +275,7 @@ def test_what_vllms_hashes_do_not_identify_is_not_shared(daemon, tmp_path, overl
         prompt, hits = fresh(70), []
         for _ in range(2):
             change(config := make_config(tmp_path, daemon.run_dir, prefix_caching=False))
-            with (
-                mock.patch.object(
-                    Scheduler,
-                    "_try_schedule_encoder_inputs",
-                    lambda _, _r, _c, new, budget, **_k: ([], new, budget, [], []),
-                ),
-                closing(Simulator(config)) as each,
-            ):
+            with closing(Simulator(config)) as each:
                 hits.append(each.generate(prompt, **keywords))
         return hits[1]
 

@@ -1,6 +1,7 @@
 """Every kind of model, layout and parallel size, under vLLM's real scheduler and cache configs."""
 
 import pytest
+from support import releases
 from support.daemons import until
 from support.made_up import BLOCK, continuation, fresh
 from vllm.v1.kv_cache_layout import KVCacheLayout
@@ -97,7 +98,8 @@ def test_only_the_window_is_loaded_and_any_prefix_can_hit(engine, daemon):
 def test_state_is_loaded_only_at_a_boundary_short_of_the_last_token(engine, daemon):
     writer, reader = engine(kind="deltanet", chunk=32), engine(kind="deltanet")
     for length in (17, 32, 33, 47, 48, 49, 100):
-        assert handed_over(writer, reader, length) == (length - 1) // BLOCK * BLOCK
+        has_state = length != 32 or releases.SPLITS_BEFORE_LAST_BLOCK  # 32 tokens are one chunk
+        assert handed_over(writer, reader, length) == ((length - 1) // BLOCK * BLOCK if has_state else 0)
     writer.generate(prompt := fresh(100))
     assert reader.generate(prompt[:96]) == 0  # the state after 96 tokens is there, and must not be used
     assert reader.generate(prompt + fresh(30)) == 96

@@ -78,8 +78,6 @@ def test_request_that_spans_an_update_stores_nothing_of_the_new_weights(engine):
 def test_kv_from_an_image_that_the_old_weights_encoded_is_never_stored(engine):
     subject, replica = engine(), engine()
     image = {"mm_features": [MultiModalFeatureSpec(None, "image", "cat", PlaceholderRange(2, 4))]}
-    for each in (subject, replica):
-        each.scheduler._try_schedule_encoder_inputs = lambda _r, _c, new, budget, **_: ([], new, budget, [], [])
     subject.generate(fresh(70), **image)
     for each in (subject, replica):
         each.update_weights(1, "v1")

@@ -3,6 +3,7 @@
 import inspect
 from typing import NamedTuple
 
+import vllm
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher
@@ -12,6 +13,8 @@ from vllm.v1.outputs import ModelRunnerOutput
 # From 0.35 a layer names its manager. Before, the class of its spec chose one.
 HAS_LAYER_CONFIGS = hasattr(specs, "KVCacheLayerConfig")
 STATS_KEYWORD = "collect_stats" if "collect_stats" in inspect.signature(Scheduler).parameters else "log_stats"
+# From 0.32 a prompt that ends on a block's edge is split a block earlier, so that a state exists short of its end.
+SPLITS_BEFORE_LAST_BLOCK = not vllm.__version__.startswith("0.31.")
 
 
 class Layer(NamedTuple):

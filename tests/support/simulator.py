@@ -138,6 +138,12 @@ def _on_simulated_gpu(views):
     }
 
 
+def _schedule_no_encoder(scheduler):
+    """The made-up model has no encoder, so a request's images count only for its hashes."""
+    schedule, text_only = scheduler._try_schedule_encoder_inputs, SimpleNamespace(has_encoder_inputs=False)
+    scheduler._try_schedule_encoder_inputs = lambda _, *rest, **keywords: schedule(text_only, *rest, **keywords)
+
+
 class Simulator:
     def __init__(
         self, config, blocks=64, gpu=None, kind="full", tp=1, pp=1, layout="LBHNC", kernel_block=None, extensible=False
@@ -183,6 +189,7 @@ class Simulator:
         kind_of_scheduler = AsyncScheduler if self.overlap else Scheduler
         self.core = callers.Core(lambda: kind_of_scheduler(*arguments, **{releases.STATS_KEYWORD: True}))
         self.scheduler = self.core.scheduler
+        _schedule_no_encoder(self.scheduler)
         self.connector = self.scheduler.connector
         self.batches = []  # of KV events
         self.scheduler.kv_event_publisher.publish = self.batches.append
