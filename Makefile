@@ -69,13 +69,16 @@ test-deploy: tools
 	$(FULL)/bin/pytest $(PARALLEL) tests/deploy $(ARGS)
 
 # The older releases, side by side. Each has a small environment on top of the full one.
+# To keep CI short, a test that has both kinds of scheduling runs here only with vLLM's default, the asynchronous one.
 test-releases: full
-	$(MAKE) -j4 --output-sync --keep-going $(addprefix test-on-,$(OLDER))
+	$(MAKE) -j4 --output-sync --keep-going $(addprefix test-on-,$(OLDER)) SELECTION='-k "async or not sync"'
 
+# 0.33 starts last, after its kernels are built, and would leave a core idle.
+test-on-0.33.0: WORKERS = -n 2
 test-on-0.33.0: MORE_TESTS = tests/engine/test_real_models.py::test_sliding_window_around_window_and_block_edges
 test-on-0.34.0: MORE_TESTS = tests/engine/test_simulated_gpu.py
 test-on-%: release-%
-	$(FULL)-vllm-$*/bin/python -m pytest $(ON_A_LAYER) $(SCHEDULER_TESTS) $(MORE_TESTS) $(ARGS)
+	$(FULL)-vllm-$*/bin/python -m pytest $(ON_A_LAYER) $(WORKERS) $(SELECTION) $(SCHEDULER_TESTS) $(MORE_TESTS) $(ARGS)
 
 # Whatever the index offers today, supported or not.
 test-next: full
