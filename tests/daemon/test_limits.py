@@ -49,7 +49,8 @@ def test_client_beyond_the_limit_is_refused_until_one_leaves(daemon):
         until(lambda: patient.ping().exception(30) is None)
 
 
-def test_hits_beyond_the_limit_are_refused_for_that_client_alone(daemon, rank):
+def test_hits_beyond_the_limit_are_refused_for_that_client_alone(daemons, rank):
+    daemon = daemons.start("--pin-timeout=10m")
     greedy, other = rank(daemon, TINY), rank(daemon, TINY)
     other.store(hashes := prompt("a", 2))
     hits = [greedy.cache.lookup(hashes).result() for _ in range(limits.HITS)]
@@ -60,7 +61,8 @@ def test_hits_beyond_the_limit_are_refused_for_that_client_alone(daemon, rank):
     assert greedy.fetch(hashes) == 2
 
 
-def test_blocks_in_hits_are_limited_too(daemon, rank):
+def test_blocks_in_hits_are_limited_too(daemons, rank):
+    daemon = daemons.start("--pin-timeout=10m")
     engine, hashes = rank(daemon, TINY), [number.to_bytes(3) for number in range(wire.MAX_BLOCKS)]
     engine.store(hashes[:1])
     lookups = [engine.cache.lookup(hashes) for _ in range(limits.BLOCKS // wire.MAX_BLOCKS + 1)]
