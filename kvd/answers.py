@@ -27,7 +27,9 @@ def answer(
     def refuse(error: Exception) -> Refused:
         if not isinstance(error, KvdError):
             log.error("a request failed unexpectedly", exc_info=error)
-            error = KvdError(f"the daemon failed on this request ({error!r}); its log has the details")
+            error = KvdError(
+                f"the daemon failed on this request ({error!r}); its log has the details"
+            )
         node.counters.add("refusals", label=error.code)
         log.debug("refused a request: %s", error)
         return Refused(error.code, str(error))

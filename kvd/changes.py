@@ -17,7 +17,9 @@ _BATCH = 512
 
 
 class Changes(Witness):
-    def __init__(self, node: Node, wanted: Callable[[Namespace], bool], wake: Callable[[], None]) -> None:
+    def __init__(
+        self, node: Node, wanted: Callable[[Namespace], bool], wake: Callable[[], None]
+    ) -> None:
         self.queued: deque[tuple[Namespace, list[bytes]]] = deque()
         self.noted: dict[Namespace, dict[bytes, None]] = {}  # since the queue was last empty
         self._node = node
@@ -68,4 +70,6 @@ class Changes(Witness):
             self._wake()
 
     def _queue(self, namespace: Namespace, hashes: list[bytes]) -> None:
-        self.queued.extend((namespace, hashes[start : start + _BATCH]) for start in range(0, len(hashes), _BATCH))
+        self.queued.extend(
+            (namespace, hashes[start : start + _BATCH]) for start in range(0, len(hashes), _BATCH)
+        )

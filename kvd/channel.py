@@ -13,7 +13,12 @@ from kvd_client.codec import Encoder
 # Messages handled before the rest of the loop gets a turn. The copies that they ask for start only then.
 _BURST = 4
 # As plain integers: arithmetic on pyzmq's enums costs microseconds.
-_NOBLOCK, _MORE, _EVENTS, _POLLIN = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
+_NOBLOCK, _MORE, _EVENTS, _POLLIN = (
+    int(zmq.NOBLOCK),
+    int(zmq.SNDMORE),
+    int(zmq.EVENTS),
+    int(zmq.POLLIN),
+)
 
 
 class Channel:

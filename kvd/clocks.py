@@ -46,7 +46,10 @@ class Ages(Witness):
                 self._thin(now)
 
     def evicting(self, entries: Ints) -> None:
-        now, marks = time.monotonic(), map(bisect_right, repeat(self._uses), self._table.used[entries].tolist())
+        now, marks = (
+            time.monotonic(),
+            map(bisect_right, repeat(self._uses), self._table.used[entries].tolist()),
+        )
         for mark, count in Counter(marks).items():
             self._counters.observe("eviction_age_seconds", now - self._times[mark - 1], count=count)
 
@@ -56,4 +59,7 @@ class Ages(Witness):
         for mark, when in enumerate(self._times):
             if when - self._times[kept[-1]] > (now - when) / 100:
                 kept.append(mark)
-        self._uses, self._times = [self._uses[each] for each in kept], [self._times[each] for each in kept]
+        self._uses, self._times = (
+            [self._uses[each] for each in kept],
+            [self._times[each] for each in kept],
+        )

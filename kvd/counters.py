@@ -46,23 +46,39 @@ MEANINGS: dict[Name, Meaning] = {
     "lookup_tokens": Meaning("Tokens looked up", by_model=True),
     "hit_tokens": Meaning("Tokens found", "tier", ("host", "disk", "peer"), by_model=True),
     "missed_tokens": Meaning(
-        "Tokens not found", "reason", ("absent", "pin_limit", "no_room", "peer_timeout", "paused"), by_model=True
+        "Tokens not found",
+        "reason",
+        ("absent", "pin_limit", "no_room", "peer_timeout", "paused"),
+        by_model=True,
     ),
     "stored_blocks": Meaning("Blocks that stores made visible", by_model=True),
     "dropped_blocks": Meaning(
-        "Blocks that stores left out", "reason", ("no_room", "no_parent", "too_large", "paused"), by_model=True
+        "Blocks that stores left out",
+        "reason",
+        ("no_room", "no_parent", "too_large", "paused"),
+        by_model=True,
     ),
     "copied_bytes": Meaning("Bytes moved", "path", histograms.PATHS),
     "expired_pins": Meaning("Hits and offers to peers whose lease ran out"),
-    "refusals": Meaning("Requests refused or failed", "code", ("bad_request", "expired", "transfer", "overloaded")),
-    "failed_transfers": Meaning("Transfers between peers that ended early", "path", ("pull", "serve")),
+    "refusals": Meaning(
+        "Requests refused or failed", "code", ("bad_request", "expired", "transfer", "overloaded")
+    ),
+    "failed_transfers": Meaning(
+        "Transfers between peers that ended early", "path", ("pull", "serve")
+    ),
     "checksum_failures": Meaning("Entries from peers that were dropped for a wrong checksum"),
-    "damaged_entries": Meaning("Entries and records of the pool file that were dropped as torn or damaged"),
+    "damaged_entries": Meaning(
+        "Entries and records of the pool file that were dropped as torn or damaged"
+    ),
     "failed_handshakes": Meaning("Incoming connections without the cluster secret"),
     "peer_requests": Meaning("Requests sent to peers", "kind", ("find", "pull", "release")),
-    "directory_requests": Meaning("Requests sent to the directory", "kind", ("read", "write", "beat")),
+    "directory_requests": Meaning(
+        "Requests sent to the directory", "kind", ("read", "write", "beat")
+    ),
     "disk_errors": Meaning(
-        "Faults of the disk tier", "kind", ("read", "write", "checksum", "truncated", "index", "timeout")
+        "Faults of the disk tier",
+        "kind",
+        ("read", "write", "checksum", "truncated", "index", "timeout"),
     ),
     "disk_skipped_entries": Meaning("Entries not written because the disk was behind, or failing"),
     "tickets": Meaning(
@@ -74,7 +90,15 @@ MEANINGS: dict[Name, Meaning] = {
         "Tickets that this node's decode engines presented",
         "outcome",
         (
-            *("local", "pulled", "failed", "malformed", "unknown_ticket", "wrong_prompt", "unknown_peer"),
+            *(
+                "local",
+                "pulled",
+                "failed",
+                "malformed",
+                "unknown_ticket",
+                "wrong_prompt",
+                "unknown_peer",
+            ),
             *("peer_timeout", "evicted", "no_room", "paused"),
         ),
     ),
@@ -98,11 +122,15 @@ class Counters:
             del self._by_namespace[next(iter(self._by_namespace))]
         self._by_namespace[namespace] = self._models.get(model, self._models[OTHER_MODEL])
 
-    def add(self, name: Name, amount: int = 1, label: str = "", namespace: str | None = None) -> None:
+    def add(
+        self, name: Name, amount: int = 1, label: str = "", namespace: str | None = None
+    ) -> None:
         if amount:
             self._counts[name][label] += amount
             if namespace is not None:
-                (self._by_namespace.get(namespace) or self._models[OTHER_MODEL])[name][label] += amount
+                (self._by_namespace.get(namespace) or self._models[OTHER_MODEL])[name][label] += (
+                    amount
+                )
 
     def observe(self, name: histograms.Name, value: float, path: str = "", count: int = 1) -> None:
         self._histograms[name][path].observe(value, count)
@@ -142,7 +170,9 @@ class Counters:
 
 def _zeros(*, by_model: bool) -> Counts:
     return {
-        name: Counter(dict.fromkeys(each.values, 0)) for name, each in MEANINGS.items() if each.by_model == by_model
+        name: Counter(dict.fromkeys(each.values, 0))
+        for name, each in MEANINGS.items()
+        if each.by_model == by_model
     }
 
 

@@ -9,5 +9,7 @@ class StartError(Exception):
 
 def die(why: str, cause: BaseException | None = None) -> NoReturn:
     """Exits at once, from any thread. Clients see an unclean end, and a supervisor starts a new daemon."""
-    logging.getLogger("kvd").critical("%s; exiting so that the daemon can be restarted", why, exc_info=cause)
+    logging.getLogger("kvd").critical(
+        "%s; exiting so that the daemon can be restarted", why, exc_info=cause
+    )
     os._exit(os.EX_SOFTWARE)

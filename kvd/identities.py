@@ -30,9 +30,13 @@ class Identities:
     def set_attached(self, engines: Collection[Engine], cached: Collection[str]) -> None:
         """`cached` are the namespaces that have entries."""
         known = self._earlier | {each.namespace: each for each in self.attached}
-        in_order = [each for each in (*self.attached, *engines) if each.identity and each in engines]
+        in_order = [
+            each for each in (*self.attached, *engines) if each.identity and each in engines
+        ]
         now = {each.namespace: each for each in in_order}
-        self._earlier = dict([item for item in known.items() if item[0] in cached and item[0] not in now][-MOST:])
+        self._earlier = dict(
+            [item for item in known.items() if item[0] in cached and item[0] not in now][-MOST:]
+        )
         before, self.attached = self.attached, list(now.values())[:MOST]
         if self.attached != before:
             self._log_new()
@@ -40,7 +44,9 @@ class Identities:
 
     def set_remote(self, address: str, boot: int, engines: list[Engine]) -> None:
         self._remote[address] = boot, engines
-        if new := {each.namespace for each in engines} - self._met:  # in a fleet, most bring nothing new
+        if (
+            new := {each.namespace for each in engines} - self._met
+        ):  # in a fleet, most bring nothing new
             self._met = new | (self._met if len(self._met) < _MOST_MET else set())
             self._log_new()
 
@@ -48,18 +54,25 @@ class Identities:
         self._remote = {address: each for address, each in self._remote.items() if each[0] != boot}
 
     def conflicts(self) -> list[str]:
-        places = {(each.namespace, each.label): (each, "an earlier engine") for each in self._earlier.values()}
+        places = {
+            (each.namespace, each.label): (each, "an earlier engine")
+            for each in self._earlier.values()
+        }
         for address, (_, engines) in self._remote.items():
-            places |= {(each.namespace, each.label): (each, f"an engine on {address}") for each in engines}
+            places |= {
+                (each.namespace, each.label): (each, f"an engine on {address}") for each in engines
+            }
         lines = []
         for ours in self.attached:
             for theirs, place in places.values():
-                one_model = ours.label == theirs.label or ours.identity.get("weights", 0) == theirs.identity.get(
-                    "weights"
-                )
+                one_model = ours.label == theirs.label or ours.identity.get(
+                    "weights", 0
+                ) == theirs.identity.get("weights")
                 if one_model and ours.namespace != theirs.namespace:
                     fields = "; ".join(_differences(ours.identity, theirs.identity))
-                    lines.append(f"{ours.label} ({ours.namespace[:16]}) shares nothing with {place}: {fields}")
+                    lines.append(
+                        f"{ours.label} ({ours.namespace[:16]}) shares nothing with {place}: {fields}"
+                    )
             places[ours.namespace, ours.label] = ours, "another engine here"
         return lines
 

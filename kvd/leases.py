@@ -42,7 +42,9 @@ class Leases:
     def get(self, lease_id: int) -> Lease:
         if lease := self._leases.get(lease_id):
             return lease
-        raise HitExpired(f"the hit was loaded, released or not renewed for {self.seconds:g} s; look it up again")
+        raise HitExpired(
+            f"the hit was loaded, released or not renewed for {self.seconds:g} s; look it up again"
+        )
 
     def renew(self, lease_id: int) -> None:
         lease = self.get(lease_id)
@@ -60,7 +62,9 @@ class Leases:
                 self._node.announce()
 
     def release_all(self, owner: object) -> None:
-        for lease_id in [lease_id for lease_id, lease in self._leases.items() if lease.owner is owner]:
+        for lease_id in [
+            lease_id for lease_id, lease in self._leases.items() if lease.owner is owner
+        ]:
             self.release(lease_id)
 
     def _timer(self, lease_id: int) -> asyncio.TimerHandle:

@@ -67,6 +67,8 @@ class Node:
                 while (table.state[entries] == State.WRITING).any():
                     await self.news()
         except TimeoutError:
-            log.warning("the blocks of a hand-off were not stored within handoff_timeout; has its prefill engine died?")
+            log.warning(
+                "the blocks of a hand-off were not stored within handoff_timeout; has its prefill engine died?"
+            )
             self.cache.drop_if(entries, State.WRITING)
             self.announce()

@@ -17,7 +17,10 @@ log = logging.getLogger(__name__)
 
 
 def checksums(pool: memoryview, offsets: list[int], sizes: list[int]) -> list[int]:
-    return [xxh3_64_intdigest(pool[offset : offset + size]) for offset, size in zip(offsets, sizes, strict=True)]
+    return [
+        xxh3_64_intdigest(pool[offset : offset + size])
+        for offset, size in zip(offsets, sizes, strict=True)
+    ]
 
 
 class Sealer:
@@ -53,7 +56,9 @@ class Sealer:
             entries = entries[: 1 + np.count_nonzero(table.size[entries].cumsum() < _BATCH_BYTES)]
             births = table.birth[entries]
             offsets, sizes = table.offset[entries].tolist(), table.size[entries].tolist()
-            sums = np.array(await asyncio.to_thread(checksums, self._pool, offsets, sizes), np.uint64)
+            sums = np.array(
+                await asyncio.to_thread(checksums, self._pool, offsets, sizes), np.uint64
+            )
         # Sealing holds no reference, so that it never gets in a store's way. The sum of a slot
         # that was given up meanwhile is thrown away.
         same = (table.birth[entries] == births) & (table.state[entries] == State.READY)

@@ -122,16 +122,26 @@ def _host(text: str) -> str:
     try:
         return parse_address(f"[{text.strip('[]')}]:0" if text.count(":") > 1 else f"{text}:0").host
     except ValueError:
-        raise ValueError("write an IP address or a name, with no port: that is the one of `listen`") from None
+        raise ValueError(
+            "write an IP address or a name, with no port: that is the one of `listen`"
+        ) from None
 
 
 def _url(text: str) -> str:
     with suppress(ValueError):
         parts = urlsplit(text)
-        is_server = parts.scheme in ("redis", "rediss", "valkey", "valkeys") and parts.hostname and parts.port != 0
-        if (is_server and re.fullmatch(r"/?\d*", parts.path)) or (parts.scheme == "unix" and parts.path):
+        is_server = (
+            parts.scheme in ("redis", "rediss", "valkey", "valkeys")
+            and parts.hostname
+            and parts.port != 0
+        )
+        if (is_server and re.fullmatch(r"/?\d*", parts.path)) or (
+            parts.scheme == "unix" and parts.path
+        ):
             return text
-    raise ValueError("write redis://HOST:PORT, or rediss:// for TLS, with any password percent-encoded")
+    raise ValueError(
+        "write redis://HOST:PORT, or rediss:// for TLS, with any password percent-encoded"
+    )
 
 
 def _switch(text: str) -> bool:
@@ -148,7 +158,9 @@ def _power_of_two(text: str) -> int:
 
 def _endpoint(text: str) -> Endpoint:
     if not (match := re.fullmatch(r"(?:([^=]+)=)??(connect\+)?(tcp://\S+:\d+|ipc://\S+)", text)):
-        raise ValueError("write tcp://HOST:PORT or ipc://PATH to listen, or connect+tcp://HOST:PORT to call a router")
+        raise ValueError(
+            "write tcp://HOST:PORT or ipc://PATH to listen, or connect+tcp://HOST:PORT to call a router"
+        )
     return Endpoint(match[1], match[3], bool(match[2]))
 
 
@@ -158,7 +170,9 @@ def _gpu(text: str) -> str:
     try:
         return f"GPU-{uuid.UUID(text.lower().removeprefix('gpu-').removeprefix('mig-'))}"
     except ValueError:
-        raise ValueError("write a GPU's index or its whole UUID, as `nvidia-smi -L` shows them") from None
+        raise ValueError(
+            "write a GPU's index or its whole UUID, as `nvidia-smi -L` shows them"
+        ) from None
 
 
 def _choice(*choices: str) -> Callable[[str], str]:
@@ -171,41 +185,85 @@ def _choice(*choices: str) -> Callable[[str], str]:
 
 
 OPTIONS = {
-    "run_dir": _Option(_path, "DIR", "", "directory of the local sockets (default: /run/kvd for root)"),
+    "run_dir": _Option(
+        _path, "DIR", "", "directory of the local sockets (default: /run/kvd for root)"
+    ),
     "pool_size": _Option(_pool_size, "SIZE", "4GiB", "memory for blocks"),
-    "pool_file": _Option(_path, "PATH", "", "file on tmpfs or hugetlbfs in which the pool outlives the daemon"),
+    "pool_file": _Option(
+        _path, "PATH", "", "file on tmpfs or hugetlbfs in which the pool outlives the daemon"
+    ),
     "eviction": _Option(_choice("reuse", "lru"), "POLICY", "reuse", "reuse or lru"),
     "disk_dir": _Option(_path, "DIR", "", "directory of the disk tier"),
     "disk_size": _Option(_disk_size, "SIZE", "", "the most that the disk tier's files may take"),
-    "disk_write_rate": _Option(_rate, "SIZE", "100MiB", "the most to write to the disk a second, over time"),
-    "disk_timeout": _Option(parse_seconds, "TIME", "5s", "how long reads from the disk may make no progress"),
-    "cache_epoch": _Option(_epoch, "TEXT", "0", "change it to invalidate every entry, here and from peers"),
-    "http": _Option(_http, "HOST:PORT", "127.0.0.1:7470", "address of /metrics, /healthz and /readyz, or off"),
+    "disk_write_rate": _Option(
+        _rate, "SIZE", "100MiB", "the most to write to the disk a second, over time"
+    ),
+    "disk_timeout": _Option(
+        parse_seconds, "TIME", "5s", "how long reads from the disk may make no progress"
+    ),
+    "cache_epoch": _Option(
+        _epoch, "TEXT", "0", "change it to invalidate every entry, here and from peers"
+    ),
+    "http": _Option(
+        _http, "HOST:PORT", "127.0.0.1:7470", "address of /metrics, /healthz and /readyz, or off"
+    ),
     "listen": _Option(parse_address, "HOST:PORT", "", "address at which peers reach this daemon"),
-    "peer": _Option(_peer, "HOST:PORT", "", "a daemon, or a DNS name of many; may be repeated", repeats=True),
+    "peer": _Option(
+        _peer, "HOST:PORT", "", "a daemon, or a DNS name of many; may be repeated", repeats=True
+    ),
     "advertise": _Option(_host, "HOST", "", "this daemon's own address, if --listen is a wildcard"),
     "secret_file": _Option(_path, "PATH", "", "file with the secret that the cluster shares"),
-    "peer_refresh": _Option(parse_seconds, "TIME", "5s", "how often names and the directory's members are read"),
-    "require_rdma": _Option(_switch, "BOOL", "false", "use no peer that UCX would reach over TCP"),
-    "directory": _Option(_url, "URL", "", "Valkey or Redis for members and hints: redis://HOST:PORT, or rediss://"),
-    "directory_password_file": _Option(_path, "PATH", "", "file with the directory's password"),
-    "directory_timeout": _Option(parse_seconds, "TIME", "100ms", "how long a lookup waits for the directory"),
-    "hint_every": _Option(_power_of_two, "N", "1", "tell the directory of one block in N"),
-    "pin_timeout": _Option(parse_seconds, "TIME", "30s", "how long a hit stays pinned unless renewed"),
-    "peer_lookup_timeout": _Option(parse_seconds, "TIME", "250ms", "how long a lookup waits for peers"),
-    "peer_timeout": _Option(parse_seconds, "TIME", "5s", "how long a transfer may make no progress"),
-    "ticket_timeout": _Option(parse_seconds, "TIME", "30s", "how long a prefill's blocks wait for their decoder"),
-    "handoff_timeout": _Option(parse_seconds, "TIME", "5s", "how long a decoder waits for blocks still being stored"),
-    "grace_time": _Option(parse_seconds, "TIME", "20s", "how long a stop may take to serve tickets and flush the disk"),
-    "events": _Option(
-        _endpoint, "[MODEL=]ENDPOINT", "", "ZMQ endpoint for KV events, which carry prompts", repeats=True
+    "peer_refresh": _Option(
+        parse_seconds, "TIME", "5s", "how often names and the directory's members are read"
     ),
-    "events_replay": _Option(_endpoint, "[MODEL=]ENDPOINT", "", "ZMQ endpoint that replays them", repeats=True),
+    "require_rdma": _Option(_switch, "BOOL", "false", "use no peer that UCX would reach over TCP"),
+    "directory": _Option(
+        _url, "URL", "", "Valkey or Redis for members and hints: redis://HOST:PORT, or rediss://"
+    ),
+    "directory_password_file": _Option(_path, "PATH", "", "file with the directory's password"),
+    "directory_timeout": _Option(
+        parse_seconds, "TIME", "100ms", "how long a lookup waits for the directory"
+    ),
+    "hint_every": _Option(_power_of_two, "N", "1", "tell the directory of one block in N"),
+    "pin_timeout": _Option(
+        parse_seconds, "TIME", "30s", "how long a hit stays pinned unless renewed"
+    ),
+    "peer_lookup_timeout": _Option(
+        parse_seconds, "TIME", "250ms", "how long a lookup waits for peers"
+    ),
+    "peer_timeout": _Option(
+        parse_seconds, "TIME", "5s", "how long a transfer may make no progress"
+    ),
+    "ticket_timeout": _Option(
+        parse_seconds, "TIME", "30s", "how long a prefill's blocks wait for their decoder"
+    ),
+    "handoff_timeout": _Option(
+        parse_seconds, "TIME", "5s", "how long a decoder waits for blocks still being stored"
+    ),
+    "grace_time": _Option(
+        parse_seconds, "TIME", "20s", "how long a stop may take to serve tickets and flush the disk"
+    ),
+    "events": _Option(
+        _endpoint,
+        "[MODEL=]ENDPOINT",
+        "",
+        "ZMQ endpoint for KV events, which carry prompts",
+        repeats=True,
+    ),
+    "events_replay": _Option(
+        _endpoint, "[MODEL=]ENDPOINT", "", "ZMQ endpoint that replays them", repeats=True
+    ),
     "events_topic": _Option(str, "TEXT", "", "their topic, if any; for llm-d, kv@POD@{model}"),
     "events_snapshot": _Option(parse_seconds, "TIME", "", "how often to announce everything anew"),
-    "exclude_gpu": _Option(_gpu, "GPU", "", "index or UUID of a GPU to keep off; may be repeated", repeats=True),
-    "cuda_copy": _Option(_choice("auto", "engines", "kernel"), "WAY", "auto", "copy engines, kernel, or auto"),
-    "fence_timeout": _Option(parse_seconds, "TIME", "60s", "how long a copy waits for the engine's GPU work"),
+    "exclude_gpu": _Option(
+        _gpu, "GPU", "", "index or UUID of a GPU to keep off; may be repeated", repeats=True
+    ),
+    "cuda_copy": _Option(
+        _choice("auto", "engines", "kernel"), "WAY", "auto", "copy engines, kernel, or auto"
+    ),
+    "fence_timeout": _Option(
+        parse_seconds, "TIME", "60s", "how long a copy waits for the engine's GPU work"
+    ),
     "log_level": _Option(_choice(*_LOG_LEVELS), "LEVEL", "info", ", ".join(_LOG_LEVELS)),
     "log_format": _Option(_choice("text", "json"), "FORMAT", "text", "text or json"),
 }
@@ -228,17 +286,26 @@ def load(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
     values["run_dir"] = values["run_dir"] or default_run_dir()
     settings = Settings(**values)
     if bool(settings.disk_dir) != bool(settings.disk_size):
-        raise StartError("--disk-dir and --disk-size go together, as in --disk-dir /var/cache/kvd --disk-size 1TiB")
+        raise StartError(
+            "--disk-dir and --disk-size go together, as in --disk-dir /var/cache/kvd --disk-size 1TiB"
+        )
     published, replayed = (
-        [each.model for each in endpoints] for endpoints in (settings.events, settings.events_replay)
+        [each.model for each in endpoints]
+        for endpoints in (settings.events, settings.events_replay)
     )
     if len(set(published)) < len(published):
-        raise StartError("--events has two endpoints for the same models; write MODEL=ENDPOINT for all but one")
+        raise StartError(
+            "--events has two endpoints for the same models; write MODEL=ENDPOINT for all but one"
+        )
     if not set(replayed) <= set(published):
-        raise StartError("--events-replay needs --events, with the same MODEL= before it or with none")
+        raise StartError(
+            "--events-replay needs --events, with the same MODEL= before it or with none"
+        )
     for name in ("peer", "directory", "advertise"):
         if values[name] and not settings.listen:
-            raise StartError(f"--{name} needs --listen HOST:PORT, this daemon's own address in the cluster")
+            raise StartError(
+                f"--{name} needs --listen HOST:PORT, this daemon's own address in the cluster"
+            )
     if settings.listen and not settings.secret_file:
         raise StartError(
             "--listen needs --secret-file. Make one with `head -c 32 /dev/urandom | base64 > kvd.secret` "
@@ -278,7 +345,11 @@ class _Sources:
         else:
             return () if option.repeats else None
         if option.repeats:
-            words = " ".join(map(str, raw if isinstance(raw, list) else [raw])).replace(",", " ").split()
+            words = (
+                " ".join(map(str, raw if isinstance(raw, list) else [raw]))
+                .replace(",", " ")
+                .split()
+            )
             return tuple(dict.fromkeys(_parse(option, word, origin) for word in words))
         value = _parse(option, raw, origin)
         return (base / value).absolute() if isinstance(value, Path) else value
@@ -302,13 +373,19 @@ def _read_config(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise StartError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise StartError(f'{path} is not valid TOML: {error}. Write lines like pool_size = "64GiB"') from None
+        raise StartError(
+            f'{path} is not valid TOML: {error}. Write lines like pool_size = "64GiB"'
+        ) from None
     for key, value in values.items():
         if isinstance(value, dict):
             raise StartError(f"{path} has a table [{key}]; write all settings at the top level")
         if key not in OPTIONS:
             nearest = difflib.get_close_matches(key.lower(), OPTIONS, 1)
-            hint = f"did you mean {nearest[0]}?" if nearest else f"the settings are {', '.join(OPTIONS)}"
+            hint = (
+                f"did you mean {nearest[0]}?"
+                if nearest
+                else f"the settings are {', '.join(OPTIONS)}"
+            )
             raise StartError(f"{path} has the unknown setting {key!r}; {hint}")
     return values
 

@@ -21,7 +21,9 @@ MOST = 1 << 18
 
 def binding(wants: Sequence[Want]) -> bytes:
     """A group's last hash stands for the whole prompt."""
-    return hashlib.sha256(msgpack.encode([(want.namespace, want.hashes[-1:]) for want in wants])).digest()
+    return hashlib.sha256(
+        msgpack.encode([(want.namespace, want.hashes[-1:]) for want in wants])
+    ).digest()
 
 
 @dataclass(slots=True)
@@ -32,7 +34,9 @@ class _Ticket:
 
 
 class Tickets:
-    def __init__(self, cache: Cache, counters: Counters, seconds: float, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, cache: Cache, counters: Counters, seconds: float, changed: Callable[[], None]
+    ) -> None:
         self.pinning = 0
         self._cache = cache
         self._counters = counters

@@ -13,7 +13,15 @@ from typing import Any, Self, TypeVar
 
 from . import wire
 from .connection import Connection
-from .errors import AttachFailed, BadRequest, KvdError, Overloaded, Timeout, Unavailable, VersionMismatch
+from .errors import (
+    AttachFailed,
+    BadRequest,
+    KvdError,
+    Overloaded,
+    Timeout,
+    Unavailable,
+    VersionMismatch,
+)
 from .exports import Export, export
 from .futures import Future, ignore
 from .hits import Hit, PendingHit
@@ -106,7 +114,9 @@ class Client:
             identity=dict(identity),
             replaces=replaces,
         )
-        cache = Cache(self, number, Namespace.of(namespace, layouts, group), request, export(memory))
+        cache = Cache(
+            self, number, Namespace.of(namespace, layouts, group), request, export(memory)
+        )
         try:
             with self._lock:
                 try:
@@ -123,7 +133,12 @@ class Client:
         return cache
 
     def describe_engine(
-        self, label: str, namespace: str, weights_version: str, refusal: str | None = None, caveat: str | None = None
+        self,
+        label: str,
+        namespace: str,
+        weights_version: str,
+        refusal: str | None = None,
+        caveat: str | None = None,
     ) -> None:
         """Sets what `kvd status` says of this client's engine, in this daemon and in later ones. Never blocks."""
         with self._lock:
@@ -160,7 +175,9 @@ class Client:
     def decline(self, ticket: str) -> Future[None]:
         return self._tell(wire.Decline(ticket))
 
-    def watch(self, namespace: str, *, scope: bytes = b"", fresh: bool = False) -> Future[wire.Changes]:
+    def watch(
+        self, namespace: str, *, scope: bytes = b"", fresh: bool = False
+    ) -> Future[wire.Changes]:
         """The next batch of KV events. A client has one watch at a time."""
         future: Future[wire.Changes] = Future(lambda changes, _: changes)
         return self._send(wire.Watch(namespace, scope, fresh), future)
@@ -223,7 +240,9 @@ class Client:
                 if refused and time.monotonic() < self._dialled + _RETRY_AFTER_REFUSAL:
                     raise copy(connection.error)
             self._dialled = time.monotonic()
-            self._connection = Connection(self._run_dir or default_run_dir().absolute(), self._operator)
+            self._connection = Connection(
+                self._run_dir or default_run_dir().absolute(), self._operator
+            )
             for cache in self._caches:
                 cache._attach(self._connection)
             return self._connection
@@ -295,17 +314,27 @@ class Cache:
         Blocks that come with `tokens` are announced in KV events, with `extra_keys` and `about`.
         """
         token_ids = None if tokens is None else list(tokens)
-        request = partial(wire.Store, self._number, boot, list(hashes), list(block_ids), parent, salt, token_ids)
+        request = partial(
+            wire.Store, self._number, boot, list(hashes), list(block_ids), parent, salt, token_ids
+        )
         future: Future[wire.Stored] = Future(lambda stored, _: stored)
-        return self._copy(lambda fence: request(fence, chained, *turn, extra_keys, about or wire.About()), future)
+        return self._copy(
+            lambda fence: request(fence, chained, *turn, extra_keys, about or wire.About()), future
+        )
 
     def lookup(self, hashes: Sequence[bytes], *, salt: bytes = b"", readers: int = 1) -> PendingHit:
-        return self._client.lookup([wire.Want(self.namespace.salted(salt), list(hashes))], readers=readers)
+        return self._client.lookup(
+            [wire.Want(self.namespace.salted(salt), list(hashes))], readers=readers
+        )
 
-    def load(self, hit: Hit | tuple[int, int], block_ids: Sequence[int], *, start: int = 0) -> Future[None]:
+    def load(
+        self, hit: Hit | tuple[int, int], block_ids: Sequence[int], *, start: int = 0
+    ) -> Future[None]:
         """Copies the hit's blocks from number `start` on, and counts as one of its readers."""
         boot, hit_id = (hit.boot, hit.id) if isinstance(hit, Hit) else hit
-        return self._copy(partial(wire.Load, self._number, boot, hit_id, start, list(block_ids)), Future(ignore))
+        return self._copy(
+            partial(wire.Load, self._number, boot, hit_id, start, list(block_ids)), Future(ignore)
+        )
 
     def suspend(self) -> Future[None]:
         """Detaches until `resume`. When the future is done, the memory's pages may be freed or replaced.
@@ -339,11 +368,15 @@ class Cache:
         """Detaches. The future is done when the daemon has let go of the memory."""
         with self._client._lock, suppress(ValueError):
             self._client._caches.remove(self)
-        return self._client._send(wire.Detach(self._number), Future(lambda *_: self._export.close()))
+        return self._client._send(
+            wire.Detach(self._number), Future(lambda *_: self._export.close())
+        )
 
     def _copy(self, request: Callable[[bytes | None], wire.Request], future: F) -> F:
         try:
-            with self._client._lock:  # or another thread could take the fence before its job is sent
+            with (
+                self._client._lock
+            ):  # or another thread could take the fence before its job is sent
                 connection = self._client._connect()
                 if error := self.attached._error:
                     raise copy(error)
@@ -366,8 +399,12 @@ class Cache:
         fds: list[int] = []
         try:
             memory, fds = self._export.describe()
-            version = wire.VMM_VERSION if isinstance(memory, wire.VmmMemory) else wire.OLDEST_VERSION
-            connection.send_on_lifeline(self._request(self._number, memory), self.attached, fds, since=version)
+            version = (
+                wire.VMM_VERSION if isinstance(memory, wire.VmmMemory) else wire.OLDEST_VERSION
+            )
+            connection.send_on_lifeline(
+                self._request(self._number, memory), self.attached, fds, since=version
+            )
         except KvdError as error:
             self.attached._fail(error)
         except OSError as error:

@@ -53,7 +53,9 @@ def salvage_id(data: bytes) -> int:
 
 def _check_size(nbytes: int) -> None:
     if nbytes > MAX_MESSAGE:
-        raise BadRequest(f"a message of {nbytes} bytes is over the limit of {MAX_MESSAGE}; send fewer blocks")
+        raise BadRequest(
+            f"a message of {nbytes} bytes is over the limit of {MAX_MESSAGE}; send fewer blocks"
+        )
 
 
 def _plain(value: Any) -> Any:

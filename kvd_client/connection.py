@@ -72,7 +72,9 @@ class Connection:
         self._lifeline_poller.register(self._lifeline, select.POLLIN)
 
         self.greeting = Future(ignore)
-        self.send_on_lifeline(wire.Hello(wire.OLDEST_VERSION, wire.NEWEST_VERSION, session, operator), self.greeting)
+        self.send_on_lifeline(
+            wire.Hello(wire.OLDEST_VERSION, wire.NEWEST_VERSION, session, operator), self.greeting
+        )
 
     def send(self, request: wire.Request, future: Future[Any]) -> None:
         with self._lock:
@@ -81,7 +83,11 @@ class Connection:
             self._socket.send(data, copy=True)
 
     def send_on_lifeline(
-        self, request: wire.LifelineRequest, future: Future[Any], fds: Sequence[int] = (), since: int = 0
+        self,
+        request: wire.LifelineRequest,
+        future: Future[Any],
+        fds: Sequence[int] = (),
+        since: int = 0,
     ) -> None:
         """`since` is the first protocol version that has this request."""
         with self._lock:
@@ -93,7 +99,9 @@ class Connection:
             except OSError as error:
                 # Only the lifeline's end proves that copies have ended, so other requests live on.
                 del self._pending[request_id]
-                future._fail(Unavailable(f"cannot write to the kvd daemon at {self.run_dir}: {error}"))
+                future._fail(
+                    Unavailable(f"cannot write to the kvd daemon at {self.run_dir}: {error}")
+                )
 
     def pump(self, finished: Callable[[], bool], deadline: float) -> None:
         poller = select.poll()
@@ -198,5 +206,7 @@ def _dial(run_dir: Path) -> socket.socket:
             if isinstance(error, PermissionError)
             else "start one with `kvd serve`, or give the run directory that it uses"
         )
-        raise Unavailable(f"no kvd daemon answers at {run_dir} ({error.strerror or error}); {fix}") from None
+        raise Unavailable(
+            f"no kvd daemon answers at {run_dir} ({error.strerror or error}); {fix}"
+        ) from None
     return lifeline

@@ -47,13 +47,17 @@ class _GpuExport:
                 self._gpu = gpu_name(call("cuCtxGetDevice"))
                 self._fences = [_new_fence() for _ in range(_FIRST_FENCES)]
         except CudaError as error:
-            raise Unsupported(f"cannot make an interprocess event ({error}); is /dev/shm missing or full?") from None
+            raise Unsupported(
+                f"cannot make an interprocess event ({error}); is /dev/shm missing or full?"
+            ) from None
 
     def fence(self, job: Future[Any]) -> bytes:
         """An event is recorded again only when the daemon has answered the job that it last fenced."""
         try:
             with current(self._context):
-                fence = next((each for each in self._fences if not each.job or each.job._ended()), None)
+                fence = next(
+                    (each for each in self._fences if not each.job or each.job._ended()), None
+                )
                 if not fence:
                     self._fences.append(fence := _new_fence())
                 call("cuEventRecord", fence.event, self._stream())
@@ -87,7 +91,11 @@ class CudaExport(_GpuExport):
         self._tensor = tensor  # freeing memory that the daemon has open is undefined behaviour
         address, self._nbytes, stream = _locate(tensor)
         try:
-            context = call("cuPointerGetAttribute", cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT, address)
+            context = call(
+                "cuPointerGetAttribute",
+                cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT,
+                address,
+            )
             with current(context):
                 base, size = call("cuMemGetAddressRange", address)
                 self._handle = handle_bytes(call("cuIpcGetMemHandle", base))
@@ -100,11 +108,15 @@ class CudaExport(_GpuExport):
             ) from None
         self._offset = address - int(base)
         if self._offset + self._nbytes > size:
-            raise BadRequest("the tensor spans several allocations, which cannot be exported together")
+            raise BadRequest(
+                "the tensor spans several allocations, which cannot be exported together"
+            )
         super().__init__(context, stream)
 
     def describe(self) -> tuple[wire.Memory, list[int]]:
-        memory = wire.CudaMemory(handle=self._handle, offset=self._offset, nbytes=self._nbytes, **self._about_engine())
+        memory = wire.CudaMemory(
+            handle=self._handle, offset=self._offset, nbytes=self._nbytes, **self._about_engine()
+        )
         return memory, []
 
 
@@ -118,7 +130,9 @@ class VmmExport(_GpuExport):
         try:
             # Such memory belongs to a device, not to a context.
             ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-            self._device = call("cuDeviceGet", call("cuPointerGetAttribute", ordinal, first.address))
+            self._device = call(
+                "cuDeviceGet", call("cuPointerGetAttribute", ordinal, first.address)
+            )
             context = call("cuDevicePrimaryCtxRetain", self._device)
         except CudaError as error:
             raise _not_exportable(error) from None
@@ -126,7 +140,9 @@ class VmmExport(_GpuExport):
             undo.callback(self._release_context)
             super().__init__(context, first.stream)
             undo.callback(super().close)
-            for fd in self.describe()[1]:  # so that unfit memory is refused even while there is no daemon
+            for fd in self.describe()[
+                1
+            ]:  # so that unfit memory is refused even while there is no daemon
                 os.close(fd)
             undo.pop_all()
 
@@ -168,7 +184,9 @@ class VmmExport(_GpuExport):
             address = max(place.address, extents[-1].stop) if extents else place.address
             while address < place.address + place.nbytes:
                 if len(extents) == wire.MAX_ALLOCATIONS:
-                    raise Unsupported(f"the tensors lie in more than {wire.MAX_ALLOCATIONS} allocations")
+                    raise Unsupported(
+                        f"the tensors lie in more than {wire.MAX_ALLOCATIONS} allocations"
+                    )
                 base, size = call("cuMemGetAddressRange", address)
                 address = int(base) + size
                 extents.append(range(int(base), address))
@@ -192,7 +210,10 @@ def _not_exportable(error: CudaError) -> Unsupported:
 
 
 def _new_fence() -> _Fence:
-    flags = cu.CUevent_flags.CU_EVENT_INTERPROCESS.value | cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
+    flags = (
+        cu.CUevent_flags.CU_EVENT_INTERPROCESS.value
+        | cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
+    )
     event = call("cuEventCreate", flags)
     return _Fence(event, handle_bytes(call("cuIpcGetEventHandle", event)))
 
@@ -213,5 +234,7 @@ def _locate(tensor: Any) -> _Place:
             return tensor.__cuda_array_interface__.get("stream") or 0
 
     if not contiguous or not nbytes:
-        raise BadRequest("the tensor must be contiguous and not empty; describe its pages with the Layout's strides")
+        raise BadRequest(
+            "the tensor must be contiguous and not empty; describe its pages with the Layout's strides"
+        )
     return _Place(address, nbytes, stream)

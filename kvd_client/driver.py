@@ -47,7 +47,9 @@ def entry_point(function: str, cuda_version: int) -> int:
     """The function's address, for native code. It has the signature that it had in `cuda_version`."""
     address = ctypes.c_void_p()
     look_up = ctypes.CDLL("libcuda.so.1").cuGetProcAddress_v2
-    status = look_up(function.encode(), ctypes.byref(address), cuda_version, ctypes.c_uint64(0), None)
+    status = look_up(
+        function.encode(), ctypes.byref(address), cuda_version, ctypes.c_uint64(0), None
+    )
     if status or not address.value:
         raise CudaError(function, "the driver lacks this function")
     return address.value

@@ -53,5 +53,7 @@ def export(memory: object) -> Export:
     try:
         from .cuda import CudaExport, VmmExport
     except ImportError as error:
-        raise Unsupported(f"attaching a CUDA tensor needs the package cuda-bindings ({error})") from None
+        raise Unsupported(
+            f"attaching a CUDA tensor needs the package cuda-bindings ({error})"
+        ) from None
     return VmmExport(tensors) if isinstance(memory, VmmTensors) else CudaExport(memory)

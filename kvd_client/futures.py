@@ -32,7 +32,9 @@ class Future(Generic[T]):
 
     def exception(self, timeout: float | None = None) -> KvdError | None:
         if not self.wait(timeout):
-            raise Timeout(f"kvd did not answer within {timeout:g} s; `kvd status` shows whether it is running")
+            raise Timeout(
+                f"kvd did not answer within {timeout:g} s; `kvd status` shows whether it is running"
+            )
         return self._error
 
     def result(self, timeout: float | None = None) -> T:
@@ -48,7 +50,9 @@ class Future(Generic[T]):
         self._pump = None
 
     def _fail(self, error: KvdError) -> None:
-        self._error = copy(error)  # a traceback kept here would keep the callers' frames, and their buffers
+        self._error = copy(
+            error
+        )  # a traceback kept here would keep the callers' frames, and their buffers
         self._pump = None
 
 

@@ -52,7 +52,14 @@ class PendingHit(Future[Hit]):
 
         def convert(found: wire.Found, boot: int) -> Hit:
             blocks = found.tokens // block_tokens
-            details = found.arriving, found.reason, found.lease, found.peer_tokens, found.peer, found.disk_tokens
+            details = (
+                found.arriving,
+                found.reason,
+                found.lease,
+                found.peer_tokens,
+                found.peer,
+                found.disk_tokens,
+            )
             return Hit(hit_id, boot, found.tokens, blocks, *details, send)
 
         super().__init__(convert)

@@ -40,9 +40,14 @@ class Layout(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         for position, name in enumerate(self.__struct_fields__):
-            value, least = getattr(self, name), int(position < 5 and not (name == "layers" and self.total_layers))
+            value, least = (
+                getattr(self, name),
+                int(position < 5 and not (name == "layers" and self.total_layers)),
+            )
             if type(value) is not int or not least <= value <= _MAX_BYTES:
-                raise BadRequest(f"Layout: {name} must be an int from {least} to 2**46, not {value!r}")
+                raise BadRequest(
+                    f"Layout: {name} must be an int from {least} to 2**46, not {value!r}"
+                )
         self._default("head_stride", self.head_bytes)
         self._default("block_stride", self.heads * self.head_stride)
         self._default("layer_stride", self.blocks * self.block_stride)
@@ -69,7 +74,9 @@ class Layout(Struct, frozen=True):
 
     def _check_share(self) -> None:
         if self.first_layer + self.layers > self.total_layers:
-            raise BadRequest(f"Layout: first_layer + layers exceeds total_layers ({self.total_layers})")
+            raise BadRequest(
+                f"Layout: first_layer + layers exceeds total_layers ({self.total_layers})"
+            )
         if self.first_head + self.heads > self.total_heads:
             raise BadRequest(f"Layout: first_head + heads exceeds total_heads ({self.total_heads})")
         if self.total_layers * self.total_heads > MAX_CELLS:
@@ -81,7 +88,9 @@ class Layout(Struct, frozen=True):
         extent = self.head_bytes
         for stride, count, name in sorted(self._axes()):
             if count > 1 and stride < extent:
-                raise BadRequest(f"Layout: with {name}={stride} pages overlap; it must be at least {extent}")
+                raise BadRequest(
+                    f"Layout: with {name}={stride} pages overlap; it must be at least {extent}"
+                )
             extent += stride * (count - 1)
 
 
@@ -110,7 +119,9 @@ class Namespace(Struct, frozen=True):
     def of(cls, name: str, layout: Layout | Sequence[Layout], group: int = 0) -> Self:
         """The namespace that `Client.attach` uses for this name and layout (one layout a segment)."""
         layouts = as_segments(layout)
-        segments = tuple(Segment(each.total_layers, each.total_heads, each.head_bytes) for each in layouts)
+        segments = tuple(
+            Segment(each.total_layers, each.total_heads, each.head_bytes) for each in layouts
+        )
         return cls(name, segments, layouts[0].block_tokens, group=group)
 
     def salted(self, salt: bytes) -> Self:

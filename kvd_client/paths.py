@@ -26,5 +26,7 @@ def default_run_dir() -> Path:
         return _SYSTEM_RUN_DIR
     private = Path(f"/tmp/kvd-{user}")
     if os.path.lexists(private) and private.lstat().st_uid != user:
-        raise Unavailable(f"{private} belongs to another user; set KVD_RUN_DIR to a directory of your own")
+        raise Unavailable(
+            f"{private} belongs to another user; set KVD_RUN_DIR to a directory of your own"
+        )
     return private

@@ -62,7 +62,9 @@ class CudaMemory(Message, frozen=True):
     handle: IpcHandle
     offset: Id
     nbytes: Annotated[int, Meta(ge=1)]
-    probe: IpcHandle  # an event, so that one that cannot be opened fails the attach and not every copy
+    probe: (
+        IpcHandle  # an event, so that one that cannot be opened fails the attach and not every copy
+    )
     pid: int
     shm_device: int
     free_bytes: Id  # on the GPU, before the daemon has made a context there
@@ -114,7 +116,9 @@ class Attach(Message, frozen=True):
 
 class Detach(Message, frozen=True):
     attachment: Id
-    returning: bool = False  # the daemon keeps its context and the pool's pinning until the session ends
+    returning: bool = (
+        False  # the daemon keeps its context and the pool's pinning until the session ends
+    )
 
 
 class Describe(Message, frozen=True):
@@ -133,7 +137,9 @@ class Want(Struct, frozen=True):
     namespace: Namespace
     hashes: Hashes
     window: Annotated[int, Meta(ge=0, le=MAX_BLOCKS)] = 0
-    beyond: Annotated[int, Meta(ge=0, le=MAX_BLOCKS)] = 0  # blocks after the hit's end that must be there too
+    beyond: Annotated[int, Meta(ge=0, le=MAX_BLOCKS)] = (
+        0  # blocks after the hit's end that must be there too
+    )
 
 
 Wants = Annotated[list[Want], Meta(min_length=1, max_length=MAX_GROUPS)]
@@ -236,7 +242,9 @@ class Pause(Message, frozen=True):
 
 
 class Purge(Message, frozen=True):
-    namespace: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None  # a name, or the start of just one
+    namespace: Annotated[str, Meta(min_length=1, max_length=1024)] | None = (
+        None  # a name, or the start of just one
+    )
 
 
 class Measure(Message, frozen=True):

@@ -15,7 +15,9 @@ TESTS = Path(__file__).parent
 def test_missing_program_is_named(ci, status, outcome):
     test = f"{TESTS}/deploy/test_systemd.py::test_unit_is_valid"
     command = [sys.executable, "-m", "pytest", "-rsf", "-p", "no:cacheprovider", test]
-    result = subprocess.run(command, env=os.environ | {"PATH": "", "CI": ci}, capture_output=True, text=True)
+    result = subprocess.run(
+        command, env=os.environ | {"PATH": "", "CI": ci}, capture_output=True, text=True
+    )
     assert result.returncode == status
     assert outcome in result.stdout and "systemd-analyze is not installed" in result.stdout
 

@@ -10,7 +10,9 @@ from kvd_client.wire import Want
 
 
 def longest(
-    wants: Sequence[Want], costs: Sequence[NDArray[np.int64]] | Sequence[NDArray[np.bool_]], budget: int = 0
+    wants: Sequence[Want],
+    costs: Sequence[NDArray[np.int64]] | Sequence[NDArray[np.bool_]],
+    budget: int = 0,
 ) -> int:
     """The most tokens, in whole blocks of every group, whose needed blocks cost at most `budget` in all.
 
@@ -50,4 +52,6 @@ def handed_off(want: Want) -> slice:
 
 def _steps(wants: Sequence[Want]) -> tuple[int, int]:
     step = math.lcm(*(want.namespace.block_tokens for want in wants))
-    return step, max(0, min((len(want.hashes) - want.beyond) * want.namespace.block_tokens for want in wants)) // step
+    return step, max(
+        0, min((len(want.hashes) - want.beyond) * want.namespace.block_tokens for want in wants)
+    ) // step

@@ -85,13 +85,19 @@ class Cache(Index):
         vacant: NDArray[np.bool_] = self.missing(entries) & (self.table.refs[entries] == 0)
         return vacant
 
-    def affordable(self, wants: Sequence[Want], found: Sequence[Ints], lacking: Sequence[NDArray[np.bool_]]) -> int:
+    def affordable(
+        self, wants: Sequence[Want], found: Sequence[Ints], lacking: Sequence[NDArray[np.bool_]]
+    ) -> int:
         """The tokens of the longest hit that needs no lacking block and fits in the room for pins."""
         room = self.pin_room
         if sum(len(want.hashes) * want.namespace.entry_bytes for want in wants) <= room:
             return boundary.longest(wants, lacking)
         costs = [
-            np.where(lacks, room + 1, (self.table.pins[entries] == 0) * min(want.namespace.entry_bytes, room + 1))
+            np.where(
+                lacks,
+                room + 1,
+                (self.table.pins[entries] == 0) * min(want.namespace.entry_bytes, room + 1),
+            )
             for want, entries, lacks in zip(wants, found, lacking, strict=True)
         ]
         return boundary.longest(wants, costs, room)
@@ -121,12 +127,16 @@ class Cache(Index):
 
     def find_handed_off(self, wants: Sequence[Want]) -> list[Run]:
         parts = [(want, boundary.handed_off(want)) for want in wants]
-        return [Run(want.namespace, part.start, self.find(want.namespace, want.hashes[part])) for want, part in parts]
+        return [
+            Run(want.namespace, part.start, self.find(want.namespace, want.hashes[part]))
+            for want, part in parts
+        ]
 
     def can_pin(self, runs: Sequence[Run]) -> bool:
         """Absent blocks count too."""
         unpinned = (
-            int(np.count_nonzero(self.table.pins[run.entries] == 0)) * run.namespace.entry_bytes for run in runs
+            int(np.count_nonzero(self.table.pins[run.entries] == 0)) * run.namespace.entry_bytes
+            for run in runs
         )
         return sum(unpinned) <= self.pin_room
 
@@ -134,12 +144,16 @@ class Cache(Index):
         """Pins all that a ticket covers, with WRITING entries for what is yet to be stored; or nothing."""
         if not self.can_pin(runs := self.find_handed_off(wants)):
             return []
-        held = [run.entries[run.entries != ABSENT] for run in runs]  # or one group could evict another
+        held = [
+            run.entries[run.entries != ABSENT] for run in runs
+        ]  # or one group could evict another
         for entries in held:
             self.hold(entries)
         for want in wants:
             hashes = want.hashes[boundary.handed_off(want)]
-            held.append(self._reserve(want.namespace, hashes, None, State.WRITING, not want.window)[2])
+            held.append(
+                self._reserve(want.namespace, hashes, None, State.WRITING, not want.window)[2]
+            )
         runs = self.find_handed_off(wants)
         if whole := all(run.entries.all() for run in runs):
             for run in runs:
@@ -153,7 +167,14 @@ class Cache(Index):
         """Gives back the slots that were promised, if no store has begun on them and nobody waits."""
         for run in runs:
             vacant = run.entries[self.vacant(run.entries)]
-            self.drop(vacant[[each in self._cells and not self._cells[each].begun for each in vacant.tolist()]])
+            self.drop(
+                vacant[
+                    [
+                        each in self._cells and not self._cells[each].begun
+                        for each in vacant.tolist()
+                    ]
+                ]
+            )
 
     def pin(self, run: Run) -> None:
         self._count_pins(run, 1)
@@ -186,7 +207,9 @@ class Cache(Index):
                 progress.begun = True
                 positions.append(position)
         chosen = np.array(positions, np.int64)
-        return Reservation(chosen, entries[chosen], held, len(entries) - int(np.count_nonzero(entries)), reason)
+        return Reservation(
+            chosen, entries[chosen], held, len(entries) - int(np.count_nonzero(entries)), reason
+        )
 
     def end_store(self, reservation: Reservation, cells: int, *, written: bool) -> Ints:
         """Returns the entries that became READY. The others wait for other ranks, or for eviction."""
@@ -209,13 +232,17 @@ class Cache(Index):
         self.release(reservation.held)
         return entries
 
-    def begin_pull(self, namespace: Namespace, hashes: Sequence[bytes], *, chained: bool = True) -> Reservation:
+    def begin_pull(
+        self, namespace: Namespace, hashes: Sequence[bytes], *, chained: bool = True
+    ) -> Reservation:
         """Reserves the vacant blocks. Each ends with `arrive` or `drop`."""
         if self._cells:
             found = self.find(namespace, hashes)
             self.drop(found[self.vacant(found) & (found != ABSENT)])
         entries, new, held, reason = self._reserve(namespace, hashes, None, State.ARRIVING, chained)
-        return Reservation(new, entries[new], held, len(entries) - int(np.count_nonzero(entries)), reason)
+        return Reservation(
+            new, entries[new], held, len(entries) - int(np.count_nonzero(entries)), reason
+        )
 
     def arrive(self, entries: Ints, checksums: Sequence[int] | NDArray[np.uint64]) -> None:
         arrived = entries[self.table.state[entries] == State.ARRIVING]
@@ -263,7 +290,12 @@ class Cache(Index):
             witness.visible(entries)
 
     def _reserve(
-        self, namespace: Namespace, hashes: Sequence[bytes], parent: bytes | None, state: int, chained: bool
+        self,
+        namespace: Namespace,
+        hashes: Sequence[bytes],
+        parent: bytes | None,
+        state: int,
+        chained: bool,
     ) -> tuple[Ints, Ints, Ints, str]:
         """The blocks' entries, the positions of the new ones, all that is now held, and why any are left out."""
         chain = self.find(namespace, [parent or b"", *hashes])
@@ -272,7 +304,9 @@ class Cache(Index):
         # No lookup can reach the blocks behind a missing parent, so they may not displace anything.
         orphaned = chained and parent is not None and chain[0] == ABSENT
         absent = np.flatnonzero(entries == ABSENT)
-        newborn = self.insert(namespace, [hashes[at] for at in absent.tolist()], state, evict=not orphaned)
+        newborn = self.insert(
+            namespace, [hashes[at] for at in absent.tolist()], state, evict=not orphaned
+        )
         new = absent[: len(newborn)]
         entries[new] = newborn
         if chained:
@@ -291,4 +325,8 @@ def _add(counts: NDArray[np.int32], run: Run, step: int) -> int:
     """Returns the change in the bytes whose count is above zero."""
     before = counts[run.entries]
     counts[run.entries] = after = before + step
-    return step * (len(after) - int(np.count_nonzero(before if step > 0 else after))) * run.namespace.entry_bytes
+    return (
+        step
+        * (len(after) - int(np.count_nonzero(before if step > 0 else after)))
+        * run.namespace.entry_bytes
+    )

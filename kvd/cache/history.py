@@ -43,7 +43,9 @@ class History:
         """For a pool of that many. Growing forgets the keys, and keeps what they have taught."""
         self._entries = max(_FEWEST_ENTRIES, entries)
         if len(self._words) < min(_MOST_WORDS, _WORDS_AN_ENTRY * entries):
-            self._words = np.zeros(min(_MOST_WORDS, 1 << (_WORDS_AN_ENTRY * entries - 1).bit_length()), np.int64)
+            self._words = np.zeros(
+                min(_MOST_WORDS, 1 << (_WORDS_AN_ENTRY * entries - 1).bit_length()), np.int64
+            )
 
     def tick(self) -> None:
         self.now += 1
@@ -54,10 +56,16 @@ class History:
         """Notes that these keys are wanted now, and returns their kinds. A tag is 63 bits of a key's hash."""
         places, fingerprints = tags & (len(self._words) - 1), tags >> 39 | 1
         words = self._words[places]
-        known, ages, before = words >> (_TIME_BITS + 2) == fingerprints, self._ages(words), words & 3
+        known, ages, before = (
+            words >> (_TIME_BITS + 2) == fingerprints,
+            self._ages(words),
+            words & 3,
+        )
         self._returns += _count(before, ages, known & (ages > 0))
         kinds: Ints = np.minimum(np.where(known, before + (ages > 0), if_forgotten), KINDS - 1)
-        self._words[places] = fingerprints << (_TIME_BITS + 2) | (self.now & _TIME_MASK) << 2 | kinds
+        self._words[places] = (
+            fingerprints << (_TIME_BITS + 2) | (self.now & _TIME_MASK) << 2 | kinds
+        )
         self._arrivals += np.bincount(kinds, minlength=KINDS)
         self._recent += len(tags)
         return kinds
@@ -73,8 +81,12 @@ class History:
             return None
         hits, room = (each * self._arrivals[:, None] / self._lookups for each in self._yield())
         ages = np.broadcast_to(_EDGES, _SHAPE).ravel()
-        order = np.argsort(ages, kind="stable") if by_age else np.lexsort((ages, -self._worth.ravel()))
-        rates = np.interp(capacities, [0, *room.ravel()[order].cumsum()], [0, *hits.ravel()[order].cumsum()])
+        order = (
+            np.argsort(ages, kind="stable") if by_age else np.lexsort((ages, -self._worth.ravel()))
+        )
+        rates = np.interp(
+            capacities, [0, *room.ravel()[order].cumsum()], [0, *hits.ravel()[order].cumsum()]
+        )
         return [float(each) for each in rates * self._lookups / self._arrivals.sum()]
 
     def _ages(self, words: Ints) -> Ints:
@@ -89,7 +101,10 @@ class History:
         for evidence in (self._returns, self._exposure, self._arrivals):
             evidence *= fade
         self._lookups, self._recent = (self._lookups + _UPDATE_EVERY) * fade, 0
-        hits, room = (np.concatenate([np.zeros((KINDS, 1)), each.cumsum(axis=1)], axis=1) for each in self._yield())
+        hits, room = (
+            np.concatenate([np.zeros((KINDS, 1)), each.cumsum(axis=1)], axis=1)
+            for each in self._yield()
+        )
         gain, cost = hits[:, None, 1:] - hits[:, :-1, None], room[:, None, 1:] - room[:, :-1, None]
         best = np.where(cost > 1e-9, gain / np.maximum(cost, 1e-9), 0).max(axis=2)
         # Within a kind the oldest goes first, so an entry is worth as much as any that is older.
@@ -101,7 +116,10 @@ class History:
         # to be like the others, and each of its buckets like the kind as a whole.
         doubt = max(1.0, self._arrivals.sum() / max(self._lookups, 1))
         rates = self._returns.sum(axis=0) / np.maximum(self._exposure.sum(axis=0), 1)
-        rates = rates * ((self._returns.sum(axis=1) + doubt) / (self._exposure @ rates + doubt))[:, None]
+        rates = (
+            rates
+            * ((self._returns.sum(axis=1) + doubt) / (self._exposure @ rates + doubt))[:, None]
+        )
         rates = rates * (self._returns + doubt) / (rates * self._exposure + doubt)
         expected = rates * _WIDTHS
         waiting = np.exp(expected - expected.cumsum(axis=1))

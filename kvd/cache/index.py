@@ -69,12 +69,18 @@ class Index:
 
     def find(self, namespace: Namespace, hashes: Sequence[bytes]) -> Ints:
         if space := self.spaces.get(namespace):
-            return np.fromiter(map(space.entries.get, hashes, repeat(ABSENT)), np.int64, len(hashes))
+            return np.fromiter(
+                map(space.entries.get, hashes, repeat(ABSENT)), np.int64, len(hashes)
+            )
         return np.zeros(len(hashes), np.int64)
 
     def in_turns(self, name: str | None) -> Iterator[Ints]:
         """The entries of one name or of all, newest first, a few at a time. The index may change in between."""
-        held = [(each, list(space.entries)) for each, space in self.spaces.items() if name in (None, each.name)]
+        held = [
+            (each, list(space.entries))
+            for each, space in self.spaces.items()
+            if name in (None, each.name)
+        ]
         for namespace, hashes in held:
             hashes.reverse()
             for start in range(0, len(hashes), _ONE_TURN):
@@ -110,14 +116,20 @@ class Index:
         np.add.at(table.children, entries[places[places >= 0]], 1)
         by_space = np.argsort(found["space"], kind="stable")
         numbers, starts = np.unique(found["space"][by_space], return_index=True)
-        for number, members in zip(numbers.tolist(), np.split(entries[by_space], starts[1:]), strict=False):
-            table.space[members] = space = self.spaces.setdefault(namespaces[number], Space(namespaces[number]))
+        for number, members in zip(
+            numbers.tolist(), np.split(entries[by_space], starts[1:]), strict=False
+        ):
+            table.space[members] = space = self.spaces.setdefault(
+                namespaces[number], Space(namespaces[number])
+            )
             space.entries.update(zip(table.hash[members].tolist(), members.tolist(), strict=True))
             self._tag(space, members)
         self._touch(entries[np.argsort(found["used"])[::-1]])
         return entries
 
-    def insert(self, namespace: Namespace, hashes: Sequence[bytes], state: int, *, evict: bool) -> Ints:
+    def insert(
+        self, namespace: Namespace, hashes: Sequence[bytes], state: int, *, evict: bool
+    ) -> Ints:
         """New entries, each with one reference, for as many leading `hashes` as there is room for."""
         size, table = namespace.entry_bytes, self.table
         offsets = self._slots(size, len(hashes), evict) if size <= self.slabs.largest else []
@@ -156,7 +168,9 @@ class Index:
         """Estimates for pools of these multiples of the size. None until there is something to go by."""
         entries = self.slabs.capacity * self.slabs.count / max(1, self.slabs.used)
         return (
-            self.order.history.hit_rates([each * entries for each in factors], by_age=self.order.by_age)
+            self.order.history.hit_rates(
+                [each * entries for each in factors], by_age=self.order.by_age
+            )
             if entries
             else None
         )
@@ -174,15 +188,26 @@ class Index:
         for entry in listed:
             assert table.space[entry].entries[table.hash[entry]] == entry
             assert table.children[entry] == children[entry]
-            assert table.refs[entry] or children[entry] or entry in self.order or entry in self._overdue
+            assert (
+                table.refs[entry]
+                or children[entry]
+                or entry in self.order
+                or entry in self._overdue
+            )
 
     def _tag(self, space: Space, entries: Ints) -> None:
-        seed = xxh3_64_intdigest(f"{space.namespace.name} {space.namespace.group}".encode() + space.namespace.salt)
+        seed = xxh3_64_intdigest(
+            f"{space.namespace.name} {space.namespace.group}".encode() + space.namespace.salt
+        )
         tags = np.fromiter(
-            map(xxh3_64_intdigest, self.table.hash[entries].tolist(), repeat(seed)), np.uint64, len(entries)
+            map(xxh3_64_intdigest, self.table.hash[entries].tolist(), repeat(seed)),
+            np.uint64,
+            len(entries),
         )
         self.table.tag[entries] = tags >> np.uint64(1)
-        self.order.history.make_room(self.slabs.capacity * self.slabs.count // max(1, self.slabs.used))
+        self.order.history.make_room(
+            self.slabs.capacity * self.slabs.count // max(1, self.slabs.used)
+        )
 
     def _touch(self, prefix: Ints) -> None:
         self.order.touch(prefix)
@@ -195,7 +220,9 @@ class Index:
         for witness in self.witnesses:
             witness.dropping(entries)
         table, parents = self.table, self.table.parents_of(entries)
-        for space, key in zip(table.space[entries].tolist(), table.hash[entries].tolist(), strict=True):
+        for space, key in zip(
+            table.space[entries].tolist(), table.hash[entries].tolist(), strict=True
+        ):
             del space.entries[key]
             if not space.entries:
                 del self.spaces[space.namespace]
@@ -253,7 +280,9 @@ class Index:
                 entries = entries[passed:][: self._how_many(entries[passed], size, count)]
                 parents, later = table.parents_of(entries[:-1]), entries[1:]
                 is_parent = parents == later
-                can_wait = (parents == ABSENT) | (table.used[parents] > table.used[later])  # it is not overdue
+                can_wait = (parents == ABSENT) | (
+                    table.used[parents] > table.used[later]
+                )  # it is not overdue
                 follows = (is_parent | can_wait) & (table.children[later] == is_parent)
                 follows &= (table.refs[later] == 0) & (table.size[later] == table.size[entries[0]])
                 return entries[: 1 + _leading(follows)]
@@ -274,7 +303,9 @@ class Index:
 
     def _vacate(self, start: int, end: int) -> None:
         table = self.table
-        inside = np.flatnonzero((table.state != State.FREE) & (table.offset >= start) & (table.offset < end))
+        inside = np.flatnonzero(
+            (table.state != State.FREE) & (table.offset >= start) & (table.offset < end)
+        )
         if not table.refs[inside].any():
             self._note_eviction(inside)
             self.drop(inside)

@@ -20,7 +20,10 @@ class Order:
         self._queues = [Recency() for _ in range(KINDS)]
         self._demoted = Recency()
         self._hits: list[Ints] = []
-        self._chosen = (0, -1)  # the queue that is being evicted from, and the time of that run of entries
+        self._chosen = (
+            0,
+            -1,
+        )  # the queue that is being evicted from, and the time of that run of entries
 
     def __contains__(self, entry: int) -> bool:
         return entry in self._queue_of(entry) or entry in self._demoted
@@ -73,7 +76,9 @@ class Order:
             return entries
         (rival_worth, rival_used), times = min(ranks.values()), table.used_at[entries]
         worth = self.history.worth(kind, times)
-        is_lower = (worth < rival_worth) | ((worth == rival_worth) & (table.used[entries] < rival_used))
+        is_lower = (worth < rival_worth) | (
+            (worth == rival_worth) & (table.used[entries] < rival_used)
+        )
         run: Ints = entries[np.logical_and.accumulate((times == used_at) | is_lower)]
         return run
 
@@ -85,7 +90,9 @@ class Order:
             table.kind[entries] = self.history.access(table.tag[entries], table.kind[entries] + 1)
 
     def _rank(self, kind: int, entry: int) -> tuple[float, int]:
-        return float(self.history.worth(kind, self._table.used_at[entry])), self._table.used.item(entry)
+        return float(self.history.worth(kind, self._table.used_at[entry])), self._table.used.item(
+            entry
+        )
 
     def _queue_of(self, entry: int) -> Recency:
         return self._queues[0 if self.by_age else self._table.kind.item(entry)]
@@ -93,4 +100,7 @@ class Order:
     def _by_queue(self, entries: Ints) -> list[tuple[Recency, Ints]]:
         kinds = self._table.kind[entries] * (not self.by_age)
         present = np.bincount(kinds).nonzero()[0].tolist()
-        return [(self._queues[kind], entries[kinds == kind] if len(present) > 1 else entries) for kind in present]
+        return [
+            (self._queues[kind], entries[kinds == kind] if len(present) > 1 else entries)
+            for kind in present
+        ]

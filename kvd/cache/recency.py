@@ -43,7 +43,10 @@ class Recency:
             if self._latest.item(entry) == self._head:
                 return entry
             self._head += 1
-            if self._head < self._tail and self._latest.item(self._log.item(self._head)) == self._head:
+            if (
+                self._head < self._tail
+                and self._latest.item(self._log.item(self._head)) == self._head
+            ):
                 continue
             end = min(self._head + _SCAN, self._tail)
             current = self._current(end)

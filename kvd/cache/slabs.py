@@ -81,7 +81,12 @@ class Slabs:
                 limit = min(chunk_end, limits[bisect_right(limits, offset)])
                 end = start + min((limit - start) // size, self._most_slots(size)) * size
                 last = int(offsets.searchsorted(end))
-                free = np.isin(np.arange(start, end, size), offsets[first:last], assume_unique=True, invert=True)
+                free = np.isin(
+                    np.arange(start, end, size),
+                    offsets[first:last],
+                    assume_unique=True,
+                    invert=True,
+                )
                 bits = int.from_bytes(np.packbits(free, bitorder="little").tobytes(), "little")
                 self._add_slab(_Slab(start, end, size, bits))
                 if position < start:
@@ -107,7 +112,9 @@ class Slabs:
             if slab.free >> slot & 1
         ]
         position = 0
-        for offset, size in sorted([*slots, *free, *((start, end - start) for start, end in self._gaps)]):
+        for offset, size in sorted(
+            [*slots, *free, *((start, end - start) for start, end in self._gaps)]
+        ):
             assert offset == position
             position += size
             assert position <= self._edges[bisect_right(self._edges, offset)]

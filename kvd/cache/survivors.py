@@ -29,8 +29,12 @@ def apart(found: Survivors, pool_size: int) -> Survivors:
 def parents(found: Survivors) -> Ints:
     """The place of each one's parent in `found`, or -1."""
     by_birth = np.argsort(found["birth"])
-    places: Ints = by_birth[np.searchsorted(found["birth"][by_birth], found["parent"]).clip(max=len(found) - 1)]
-    return np.where((found["birth"][places] == found["parent"]) & (found["parent"] < found["birth"]), places, -1)
+    places: Ints = by_birth[
+        np.searchsorted(found["birth"][by_birth], found["parent"]).clip(max=len(found) - 1)
+    ]
+    return np.where(
+        (found["birth"][places] == found["parent"]) & (found["parent"] < found["birth"]), places, -1
+    )
 
 
 def fit(found: Survivors, chunks: Sequence[tuple[int, int]]) -> tuple[Survivors, Ints]:
@@ -39,11 +43,15 @@ def fit(found: Survivors, chunks: Sequence[tuple[int, int]]) -> tuple[Survivors,
     Both are in order of offset, and entries move only towards the start, so they can be moved in that order.
     """
     ends = np.array([end for _, end in chunks] + [0])
-    if (found["offset"] + found["size"] <= ends[ends[:-1].searchsorted(found["offset"], "right")]).all():
+    if (
+        found["offset"] + found["size"] <= ends[ends[:-1].searchsorted(found["offset"], "right")]
+    ).all():
         return found, found["offset"]
     found = found[found["size"] <= chunks[0][1]]
     found = found[np.lexsort((found["birth"], -_last_use_of_descendants(found)))]
-    room = chunks[-1][1] - (len(chunks) - 1) * (int(found["size"].max(initial=1)) - 1)  # less what edges can waste
+    room = chunks[-1][1] - (len(chunks) - 1) * (
+        int(found["size"].max(initial=1)) - 1
+    )  # less what edges can waste
     found = found[found["size"].cumsum() <= room]
     found = found[np.argsort(found["offset"])]
     targets, position, chunk = [], 0, 0

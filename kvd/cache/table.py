@@ -38,9 +38,13 @@ class Table:
         self.used_at = np.zeros(1, np.int64)  # the same, on a clock that counts lookups
         self.kind = np.zeros(1, np.int8)  # how often its key has come back
         self.tag = np.zeros(1, np.int64)  # a hash of its whole key
-        self.on_disk = np.zeros(1, np.int64)  # its segment's number; 0 for none, and negative while queued
+        self.on_disk = np.zeros(
+            1, np.int64
+        )  # its segment's number; 0 for none, and negative while queued
         self.sealed = np.zeros(1, np.bool_)
-        self.suspect = np.zeros(1, np.bool_)  # from an earlier run, and not yet compared with its checksum
+        self.suspect = np.zeros(
+            1, np.bool_
+        )  # from an earlier run, and not yet compared with its checksum
         self.checksum = np.zeros(1, np.uint64)
         self.record = np.zeros(1, np.int64)  # its place in the pool file; 0 for none
         self.hash: NDArray[Any] = np.zeros(1, object)
@@ -81,7 +85,9 @@ class Table:
 
     def parents_of(self, rows: Ints) -> Ints:
         parents = self.parent[rows]
-        return parents * ((self.state[parents] > State.DROPPED) & (self.birth[parents] < self.birth[rows]))
+        return parents * (
+            (self.state[parents] > State.DROPPED) & (self.birth[parents] < self.birth[rows])
+        )
 
     def _grow(self, count: int) -> None:
         old = len(self.state)

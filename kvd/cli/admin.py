@@ -16,12 +16,18 @@ _PURGE_TIMEOUT = 600.0
 def pause(run_dir: Path, paused: bool) -> None:
     with Client(run_dir, timeout=TIMEOUT, operator=True) as client:
         (client.pause() if paused else client.resume()).result(TIMEOUT)
-    print("paused: engines compute everything themselves until `kvd resume`" if paused else "resumed")
+    print(
+        "paused: engines compute everything themselves until `kvd resume`" if paused else "resumed"
+    )
 
 
-def purge(run_dir: Path, pool_file: Path | None, disk_dir: Path | None, namespace: str | None) -> None:
+def purge(
+    run_dir: Path, pool_file: Path | None, disk_dir: Path | None, namespace: str | None
+) -> None:
     if namespace == "":
-        raise StartError("--namespace is empty; give a name from `kvd status`, or leave it out to purge all")
+        raise StartError(
+            "--namespace is empty; give a name from `kvd status`, or leave it out to purge all"
+        )
     try:
         client = Client(run_dir, timeout=TIMEOUT, operator=True)
     except Unavailable as error:
@@ -37,7 +43,10 @@ def purge(run_dir: Path, pool_file: Path | None, disk_dir: Path | None, namespac
         return
     with client:
         status = client.status()
-        for given, its in [(pool_file, status["pool"]["file"]), (disk_dir, status["disk"] and status["disk"]["dir"])]:
+        for given, its in [
+            (pool_file, status["pool"]["file"]),
+            (disk_dir, status["disk"] and status["disk"]["dir"]),
+        ]:
             if given and not (its and os.path.realpath(its) == os.path.realpath(given)):
                 raise StartError(
                     f"the daemon in {run_dir} does not use {given}, so nothing was purged. Leave that path out to "
@@ -58,6 +67,8 @@ def _remove(pool_file: Path | None, disk_dir: Path | None) -> None:
             directory.remove_all()
             print(f"emptied {directory.path}")
     except OSError as error:
-        raise StartError(f"cannot remove {error.filename} ({error.strerror}); run this as the daemon's user") from None
+        raise StartError(
+            f"cannot remove {error.filename} ({error.strerror}); run this as the daemon's user"
+        ) from None
     if not (file or directory):
         print("no daemon is running, and there is nothing to remove")

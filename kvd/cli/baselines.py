@@ -57,7 +57,15 @@ def far_end(nbytes: int) -> Iterator[FarEnd]:
         closing(context.socket(zmq.DEALER)) as dealer,
     ):
         endpoint = f"ipc://{directory}/echo"
-        command = [sys.executable, "-P", "-m", __name__, endpoint, str(listener.getsockname()[1]), str(nbytes)]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            __name__,
+            endpoint,
+            str(listener.getsockname()[1]),
+            str(nbytes),
+        ]
         with child(command, directory / "log"):
             listener.settimeout(60)
             with listener.accept()[0] as stream:

@@ -21,11 +21,28 @@ from .figures import cells, summary
 from .workload import Engine, new_hashes, pool_size, require_memory
 
 _LOOKUPS = 200  # a round
-_BASELINES = {"store": "memcpy", "load": "memcpy", "lookup": "ZMQ echo", "pull": "raw TCP", "pull+load": "raw TCP"}
+_BASELINES = {
+    "store": "memcpy",
+    "load": "memcpy",
+    "lookup": "ZMQ echo",
+    "pull": "raw TCP",
+    "pull+load": "raw TCP",
+}
 
 
-def run(blocks: int, layers: int, row_bytes: int, rounds: int, entries: int, disk_dir: Path, *, as_json: bool) -> None:
-    layout = Layout(layers=layers, blocks=blocks + blocks // 8, heads=1, head_bytes=row_bytes, block_tokens=16)
+def run(
+    blocks: int,
+    layers: int,
+    row_bytes: int,
+    rounds: int,
+    entries: int,
+    disk_dir: Path,
+    *,
+    as_json: bool,
+) -> None:
+    layout = Layout(
+        layers=layers, blocks=blocks + blocks // 8, heads=1, head_bytes=row_bytes, block_tokens=16
+    )
     nbytes, pool = blocks * layers * row_bytes, pool_size(blocks, layers * row_bytes)
     require_memory(2 * (layout.nbytes + pool + nbytes), "lower --blocks")
     with ExitStack() as stack:
@@ -33,8 +50,12 @@ def run(blocks: int, layers: int, row_bytes: int, rounds: int, entries: int, dis
         if launch.has_ucx():
             holder, puller = stack.enter_context(launch.two_daemons(pool))
         else:
-            holder = stack.enter_context(launch.daemon(stack.enter_context(launch.scratch()) / "a", pool))
-        bench = _Bench(layout, blocks, holder, puller, stack.enter_context(baselines.far_end(nbytes)))
+            holder = stack.enter_context(
+                launch.daemon(stack.enter_context(launch.scratch()) / "a", pool)
+            )
+        bench = _Bench(
+            layout, blocks, holder, puller, stack.enter_context(baselines.far_end(nbytes))
+        )
         list(bench.round())  # fills the pools, so that every measured store and pull evicts
         samples = defaultdict(list)
         for _ in range(rounds):
@@ -66,7 +87,12 @@ def run(blocks: int, layers: int, row_bytes: int, rounds: int, entries: int, dis
 
 class _Bench:
     def __init__(
-        self, layout: Layout, blocks: int, holder: Client, puller: Client | None, far_end: baselines.FarEnd
+        self,
+        layout: Layout,
+        blocks: int,
+        holder: Client,
+        puller: Client | None,
+        far_end: baselines.FarEnd,
     ) -> None:
         self._blocks = blocks
         self._hashes: list[bytes] = []
@@ -103,13 +129,18 @@ class _Bench:
 
     def _store(self) -> float:
         """Of a new prompt, until it is visible."""
-        self._hashes, self._stored_from = new_hashes(self._blocks), self.source.block_ids(self._blocks)
+        self._hashes, self._stored_from = (
+            new_hashes(self._blocks),
+            self.source.block_ids(self._blocks),
+        )
         start = time.perf_counter()
         stored = self._writer.store(self._hashes, self._stored_from).result()
         seconds = time.perf_counter() - start
         if stored.stored != self._blocks:
             raise KvdError(f"the store left blocks out: {stored}")
-        while self._holder.status()["pool"]["unsealed"]:  # or the checksums would slow the next baseline
+        while self._holder.status()["pool"][
+            "unsealed"
+        ]:  # or the checksums would slow the next baseline
             time.sleep(0.005)
         return seconds
 

@@ -38,21 +38,40 @@ def run(blocks: int, layers: int, row_bytes: int, rounds: int, *, as_json: bool)
             bench = _Bench(nbytes, layers, rounds)
             results = [result for way in _WAYS for result in bench.run(way)]
     except CudaError as error:
-        raise StartError(f"cannot use the first GPU ({error}); check `nvidia-smi` and CUDA_VISIBLE_DEVICES") from None
+        raise StartError(
+            f"cannot use the first GPU ({error}); check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+        ) from None
     if as_json:
         print(
-            json.dumps({"gpu": name, "bytes": nbytes, "layers": layers, "rounds": rounds, "results": results}, indent=2)
+            json.dumps(
+                {
+                    "gpu": name,
+                    "bytes": nbytes,
+                    "layers": layers,
+                    "rounds": rounds,
+                    "results": results,
+                },
+                indent=2,
+            )
         )
         return
-    print(f"{name}: {format_size(nbytes)} in blocks of {layers} layers at random ids, every byte checked.")
+    print(
+        f"{name}: {format_size(nbytes)} in blocks of {layers} layers at random ids, every byte checked."
+    )
     print(
         f"Medians of {rounds} rounds. The last column is a matmul loop's time beside the copies, over its time alone."
     )
     table = Table("way", "row", "path", "kvd", "baseline", "", "ratio", "range", "matmul", box=None)
     for each in results:
         for path in ("store", "load"):
-            slowdown = f"{each['matmul_slowdown']:.2f}x" if path == "load" and each["matmul_slowdown"] else ""
-            table.add_row(each["way"], format_size(each["row_bytes"]), path, *cells(each[path]), slowdown)
+            slowdown = (
+                f"{each['matmul_slowdown']:.2f}x"
+                if path == "load" and each["matmul_slowdown"]
+                else ""
+            )
+            table.add_row(
+                each["way"], format_size(each["row_bytes"]), path, *cells(each[path]), slowdown
+            )
     Console(width=120).print(table)
     if not results[0]["matmul_slowdown"]:
         print("The matmul was left out: it needs cuBLAS, which CuPy's `ctk` extra installs.")
@@ -70,11 +89,22 @@ class _Bench:
         results, nbytes = [], len(self._content)
         largest = self._layers * _ROWS[-1]
         for row in _ROWS:
-            layout = Layout(self._layers, nbytes // self._layers // row, heads=1, head_bytes=row, block_tokens=16)
+            layout = Layout(
+                self._layers,
+                nbytes // self._layers // row,
+                heads=1,
+                head_bytes=row,
+                block_tokens=16,
+            )
             pool = pool_size(nbytes // largest, largest)
-            with launch.scratch() as scratch, launch.daemon(scratch / "a", pool, f"--cuda-copy={way}") as client:
+            with (
+                launch.scratch() as scratch,
+                launch.daemon(scratch / "a", pool, f"--cuda-copy={way}") as client,
+            ):
                 cache = client.attach(self._memory, layout, "bench")
-                stores, loads = zip(*[self._round(cache, layout) for _ in range(1 + self._rounds)][1:], strict=True)
+                stores, loads = zip(
+                    *[self._round(cache, layout) for _ in range(1 + self._rounds)][1:], strict=True
+                )
                 results.append(
                     {
                         "way": way,
@@ -86,7 +116,9 @@ class _Bench:
                 )
         return results
 
-    def _round(self, cache: Cache, layout: Layout) -> tuple[tuple[float, float], tuple[float, float]]:
+    def _round(
+        self, cache: Cache, layout: Layout
+    ) -> tuple[tuple[float, float], tuple[float, float]]:
         memory, hashes = self._memory, new_hashes(layout.blocks)
         sources, targets = (self._random.permutation(layout.blocks).tolist() for _ in range(2))
         memory.host[:] = self._content
@@ -95,7 +127,9 @@ class _Bench:
         load = _seconds(lambda: cache.load(cache.lookup(hashes).result(), targets).result())
         down = _seconds(memory.download)
         shape = (layout.layers, layout.blocks, -1)
-        for after, before in zip(memory.host.reshape(shape), self._content.reshape(shape), strict=True):
+        for after, before in zip(
+            memory.host.reshape(shape), self._content.reshape(shape), strict=True
+        ):
             if not np.array_equal(after[targets], before[sources]):
                 raise KvdError("a loaded block differs from what was stored")
         return (store, down), (load, up)

@@ -24,18 +24,31 @@ def rounds(
     layout = source.layout
     entry_bytes = layout.layers * layout.head_bytes
     disk_size = (1 << 20) + 4 * blocks * padded(entry_bytes)
-    with launch.scratch() as scratch, tempfile.TemporaryDirectory(prefix="kvd-", dir=place) as directory:
-        daemon = scratch / "a", pool_size(blocks, entry_bytes), f"--disk-dir={directory}", f"--disk-size={disk_size}"
+    with (
+        launch.scratch() as scratch,
+        tempfile.TemporaryDirectory(prefix="kvd-", dir=place) as directory,
+    ):
+        daemon = (
+            scratch / "a",
+            pool_size(blocks, entry_bytes),
+            f"--disk-dir={directory}",
+            f"--disk-size={disk_size}",
+        )
         hashes, stored_from = new_hashes(blocks), source.block_ids(blocks)
         with launch.daemon(*daemon, "--disk-write-rate=1TiB") as client:
             client.attach(source.memory, layout, "bench").store(hashes, stored_from).result()
             while (status := client.status())["disk"]["entries"] < blocks:
                 if any(status["counters"]["disk_errors"].values()):
-                    raise KvdError(f"cannot write to {place}; give --disk-dir a directory with room")
+                    raise KvdError(
+                        f"cannot write to {place}; give --disk-dir a directory with room"
+                    )
                 time.sleep(0.01)
         for _ in range(count):
             with launch.daemon(*daemon) as client:
-                cache, block_ids = client.attach(target.memory, layout, "bench"), target.block_ids(blocks)
+                cache, block_ids = (
+                    client.attach(target.memory, layout, "bench"),
+                    target.block_ids(blocks),
+                )
                 target.bytes[:] = 0
                 baseline, start = _read_seconds(Path(directory), plain), time.perf_counter()
                 cache.load(cache.lookup(hashes).result(), block_ids).result()

@@ -12,7 +12,9 @@ from . import launch
 from .workload import Engine, new_hashes
 
 _PROMPT = 500
-_LAYOUT = Layout(layers=1, blocks=_PROMPT, heads=1, head_bytes=4096, block_tokens=16)  # larger would hide the index
+_LAYOUT = Layout(
+    layers=1, blocks=_PROMPT, heads=1, head_bytes=4096, block_tokens=16
+)  # larger would hide the index
 
 
 def rounds(entries: int, count: int) -> Iterator[tuple[float, float]]:
@@ -21,7 +23,10 @@ def rounds(entries: int, count: int) -> Iterator[tuple[float, float]]:
     prompts = [new_hashes(min(_PROMPT, entries - start)) for start in range(0, entries, _PROMPT)]
     system = os.statvfs("/dev/shm") if os.access("/dev/shm", os.W_OK) else None
     place = "/dev/shm" if system and system.f_bavail * system.f_frsize > 3 * pool else None
-    with launch.scratch() as scratch, tempfile.TemporaryDirectory(prefix="kvd-", dir=place) as directory:
+    with (
+        launch.scratch() as scratch,
+        tempfile.TemporaryDirectory(prefix="kvd-", dir=place) as directory,
+    ):
         full, empty = Path(directory, "full"), Path(directory, "empty")
         with launch.daemon(scratch / "a", pool, f"--pool-file={full}") as client:
             cache = client.attach(Engine(_LAYOUT).memory, _LAYOUT, "bench")

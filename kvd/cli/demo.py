@@ -19,7 +19,9 @@ def run() -> None:
     block_bytes = layout.nbytes // layout.blocks
     nbytes, pool = _BLOCKS * block_bytes, pool_size(_BLOCKS, block_bytes)
     require_memory(2 * (layout.nbytes + pool), "close other programs")
-    print(f"A prompt of {_BLOCKS * layout.block_tokens} tokens for Llama-3-8B has {format_size(nbytes)} of KV cache.")
+    print(
+        f"A prompt of {_BLOCKS * layout.block_tokens} tokens for Llama-3-8B has {format_size(nbytes)} of KV cache."
+    )
     print("Starting daemons A and B on loopback.")
     with launch.two_daemons(pool) as (a, b):
         source, target = Engine(layout), Engine(layout)
@@ -28,8 +30,15 @@ def run() -> None:
         writer = a.attach(source.memory, layout, "llama-3-8b")
         with _step("store in A", nbytes):
             writer.store(hashes, source_ids).result()
-        for name, client in (("pull from A to B over UCX, and load", b), ("load from A", a), ("load from B", b)):
-            cache, block_ids = client.attach(target.memory, layout, "llama-3-8b"), target.block_ids(_BLOCKS)
+        for name, client in (
+            ("pull from A to B over UCX, and load", b),
+            ("load from A", a),
+            ("load from B", b),
+        ):
+            cache, block_ids = (
+                client.attach(target.memory, layout, "llama-3-8b"),
+                target.block_ids(_BLOCKS),
+            )
             target.bytes[:] = 0
             with _step(name, nbytes):
                 cache.load(cache.lookup(hashes).result(), block_ids).result()

@@ -13,9 +13,13 @@ _POOL_SIZE = 512 << 20
 
 def run() -> None:
     if not importlib.util.find_spec("vllm"):
-        raise StartError("this demo needs vLLM with CPU kernels; `make demo-vllm` in kvd's source installs one")
+        raise StartError(
+            "this demo needs vLLM with CPU kernels; `make demo-vllm` in kvd's source installs one"
+        )
     require_memory(6 << 30, "close other programs")
-    print(f"Starting daemons A and B, and on each a vLLM server for {vllm_server.MODEL} (about a minute).")
+    print(
+        f"Starting daemons A and B, and on each a vLLM server for {vllm_server.MODEL} (about a minute)."
+    )
     with (
         launch.two_daemons(_POOL_SIZE) as (a, b),
         launch.scratch() as logs,
@@ -25,12 +29,16 @@ def run() -> None:
         for server in (first, second):
             server.wait()
             server.complete("A first request is slow, so this one is not measured.")
-        prompt = "".join(f"Locker {number} holds {number * 37 % 101} books. " for number in range(1, 177))
+        prompt = "".join(
+            f"Locker {number} holds {number * 37 % 101} books. " for number in range(1, 177)
+        )
         prompt += "Locker 3 holds"
         cold, warm = first.complete(prompt), second.complete(prompt)
     print(f"The prompt has {cold.prompt_tokens} tokens.")
     for name, each in (("engine A, cold", cold), ("engine B, through kvd", warm)):
-        print(f"  {name:<22} first token in {each.first_token_seconds:6.2f} s, {each.cached_tokens:4} tokens cached")
+        print(
+            f"  {name:<22} first token in {each.first_token_seconds:6.2f} s, {each.cached_tokens:4} tokens cached"
+        )
     if not warm.cached_tokens:
         raise KvdError("engine B got no hit")
     if warm.tokens != cold.tokens:

@@ -32,7 +32,9 @@ class GpuMemory:
     def __init__(self, nbytes: int) -> None:
         self.address = int(call("cuMemAlloc", nbytes))
         self.host_address = int(call("cuMemHostAlloc", nbytes, 0))
-        self.host: NDArray[np.uint8] = np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(self.host_address))
+        self.host: NDArray[np.uint8] = np.ctypeslib.as_array(
+            (ctypes.c_uint8 * nbytes).from_address(self.host_address)
+        )
         self.__cuda_array_interface__ = {
             "version": 3,
             "shape": (nbytes,),

@@ -27,7 +27,9 @@ def has_ucx() -> bool:
 
 
 @contextmanager
-def child(command: Sequence[str], log: Path, variables: Mapping[str, str] = {}) -> Iterator[subprocess.Popen[bytes]]:
+def child(
+    command: Sequence[str], log: Path, variables: Mapping[str, str] = {}
+) -> Iterator[subprocess.Popen[bytes]]:
     """A process that ends with this one, and that the caller's own KVD_* settings do not reach."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("KVD_")}
     prctl = ctypes.CDLL(None).prctl
@@ -75,7 +77,10 @@ def daemon(run_dir: Path, pool_size: int, *flags: str) -> Iterator[Client]:
         f"--pool-size={pool_size}",
         "--http=off",
     ]
-    with child([*command, *flags], log) as process, wait_for_daemon(process, run_dir, log) as client:
+    with (
+        child([*command, *flags], log) as process,
+        wait_for_daemon(process, run_dir, log) as client,
+    ):
         yield client
 
 
@@ -83,13 +88,17 @@ def daemon(run_dir: Path, pool_size: int, *flags: str) -> Iterator[Client]:
 def two_daemons(pool_size: int) -> Iterator[tuple[Client, Client]]:
     """The second pulls from the first."""
     if not has_ucx():
-        raise StartError("moving blocks between daemons needs UCX; install kvd with its `ucx` extra")
+        raise StartError(
+            "moving blocks between daemons needs UCX; install kvd with its `ucx` extra"
+        )
     with scratch() as directory:
         (directory / "secret").write_text(secrets.token_urlsafe())
         flags = ("--listen=127.0.0.1:0", f"--secret-file={directory / 'secret'}")
         with (
             daemon(directory / "a", pool_size, *flags) as holder,
-            daemon(directory / "b", pool_size, *flags, f"--peer={holder.status()['listen']}") as puller,
+            daemon(
+                directory / "b", pool_size, *flags, f"--peer={holder.status()['listen']}"
+            ) as puller,
         ):
             yield holder, puller
 

@@ -17,8 +17,12 @@ from ..units import parse_size
 
 def main() -> None:
     arguments = _parser().parse_args()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that children are stopped
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread a core, for nothing
+    signal.signal(
+        signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM)
+    )  # so that children are stopped
+    os.environ.setdefault(
+        "OPENBLAS_NUM_THREADS", "1"
+    )  # numpy would start a thread a core, for nothing
     try:
         arguments.run(arguments)
     except (StartError, KvdError) as error:
@@ -49,25 +53,45 @@ def _parser() -> argparse.ArgumentParser:
     status.add_argument("--watch", action="store_true", help="show it each second, with rates")
     status.set_defaults(run=_status)
 
-    doctor = commands.add_parser("doctor", help="check this node, with the settings of `serve`", allow_abbrev=False)
+    doctor = commands.add_parser(
+        "doctor", help="check this node, with the settings of `serve`", allow_abbrev=False
+    )
     settings.add_flags(doctor)
     doctor.set_defaults(run=_doctor)
 
-    for name, paused, meaning in [("pause", True, "stop all loads and stores"), ("resume", False, "start them again")]:
+    for name, paused, meaning in [
+        ("pause", True, "stop all loads and stores"),
+        ("resume", False, "start them again"),
+    ]:
         settings.add_flags(switch := commands.add_parser(name, help=meaning), ["run_dir"])
         switch.set_defaults(run=_pause, paused=paused)
 
-    purge = commands.add_parser("purge", help="empty a running daemon's cache, or remove a stopped one's files")
+    purge = commands.add_parser(
+        "purge", help="empty a running daemon's cache, or remove a stopped one's files"
+    )
     settings.add_flags(purge, ["run_dir", "pool_file", "disk_dir"])
-    purge.add_argument("--namespace", metavar="NAME", help="only this one; the start of its name will do")
+    purge.add_argument(
+        "--namespace", metavar="NAME", help="only this one; the start of its name will do"
+    )
     purge.set_defaults(run=_purge)
 
-    replay = commands.add_parser("replay", help="show a trace's hit rate against the pool's capacity")
-    replay.add_argument("trace", type=Path, metavar="TRACE", help="JSON Lines, in Mooncake's format")
-    replay.add_argument(
-        "--capacity", type=_count, nargs="+", action="extend", metavar="BLOCKS", help="default: to suit the trace"
+    replay = commands.add_parser(
+        "replay", help="show a trace's hit rate against the pool's capacity"
     )
-    replay.add_argument("--block-tokens", type=_count, default=512, help="tokens of a hash id (default: 512)")
+    replay.add_argument(
+        "trace", type=Path, metavar="TRACE", help="JSON Lines, in Mooncake's format"
+    )
+    replay.add_argument(
+        "--capacity",
+        type=_count,
+        nargs="+",
+        action="extend",
+        metavar="BLOCKS",
+        help="default: to suit the trace",
+    )
+    replay.add_argument(
+        "--block-tokens", type=_count, default=512, help="tokens of a hash id (default: 512)"
+    )
     replay.add_argument("--json", action="store_true", help="print JSON")
     replay.set_defaults(run=_replay)
 
@@ -76,18 +100,34 @@ def _parser() -> argparse.ArgumentParser:
     demo.set_defaults(run=_demo)
 
     bench = commands.add_parser(
-        "bench", help="measure store, load, lookup, peer pull, disk and restart beside their baselines"
+        "bench",
+        help="measure store, load, lookup, peer pull, disk and restart beside their baselines",
     )
     settings.add_flags(bench, ["run_dir"])
-    bench.add_argument("--peer", metavar="HOST:PORT", help="measure instead the link to this node's daemon from a peer")
-    bench.add_argument("--device", choices=["host", "cuda"], default="host", help="where the engine's memory is")
+    bench.add_argument(
+        "--peer",
+        metavar="HOST:PORT",
+        help="measure instead the link to this node's daemon from a peer",
+    )
+    bench.add_argument(
+        "--device", choices=["host", "cuda"], default="host", help="where the engine's memory is"
+    )
     bench.add_argument("--blocks", type=_count, default=512, help="blocks a request (default: 512)")
     bench.add_argument("--layers", type=_count, default=32, help="layers a block (default: 32)")
-    bench.add_argument("--row-size", type=_size, default="64KiB", help="bytes a layer (default: 64KiB)")
-    bench.add_argument("--rounds", type=_count, default=7, help="rounds to take the median of (default: 7)")
-    bench.add_argument("--entries", type=_count, default=100_000, help="entries to restart with (default: 100000)")
     bench.add_argument(
-        "--disk-dir", type=_directory, default="/var/tmp", help="where to measure the disk (default: /var/tmp)"
+        "--row-size", type=_size, default="64KiB", help="bytes a layer (default: 64KiB)"
+    )
+    bench.add_argument(
+        "--rounds", type=_count, default=7, help="rounds to take the median of (default: 7)"
+    )
+    bench.add_argument(
+        "--entries", type=_count, default=100_000, help="entries to restart with (default: 100000)"
+    )
+    bench.add_argument(
+        "--disk-dir",
+        type=_directory,
+        default="/var/tmp",
+        help="where to measure the disk (default: /var/tmp)",
     )
     bench.add_argument("--json", action="store_true", help="print JSON")
     bench.set_defaults(run=_bench)
@@ -172,7 +212,12 @@ def _bench(arguments: argparse.Namespace) -> None:
     if arguments.peer:
         from . import bench_link
 
-        bench_link.run(settings.run_dir(vars(arguments), os.environ), arguments.peer, *work, as_json=arguments.json)
+        bench_link.run(
+            settings.run_dir(vars(arguments), os.environ),
+            arguments.peer,
+            *work,
+            as_json=arguments.json,
+        )
         return
     if arguments.device == "host":
         from . import bench

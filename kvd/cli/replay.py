@@ -42,15 +42,25 @@ def run(path: Path, capacities: list[int] | None, block_tokens: int, *, as_json:
     if as_json:
         print(
             json.dumps(
-                {"requests": len(trace), "blocks": total, "distinct_blocks": distinct, "hit_rates": rows}, indent=2
+                {
+                    "requests": len(trace),
+                    "blocks": total,
+                    "distinct_blocks": distinct,
+                    "hit_rates": rows,
+                },
+                indent=2,
             )
         )
         return
-    print(f"{len(trace)} requests, {total} full blocks of {block_tokens} tokens, {distinct} distinct.")
+    print(
+        f"{len(trace)} requests, {total} full blocks of {block_tokens} tokens, {distinct} distinct."
+    )
     print("Share of blocks served as a leading run:")
     table = Table("capacity, blocks", "reuse (default)", "lru", "optimum", box=None)
     for row in rows:
-        table.add_row(str(row["capacity"]), *(f"{row[name]:.1%}" for name in (*POLICIES, "optimum")))
+        table.add_row(
+            str(row["capacity"]), *(f"{row[name]:.1%}" for name in (*POLICIES, "optimum"))
+        )
     Console().print(table)
 
 
@@ -59,17 +69,24 @@ def read(path: Path, block_tokens: int) -> Trace:
     try:
         lines = path.read_text("utf-8-sig").splitlines()
     except (OSError, UnicodeDecodeError) as error:
-        raise StartError(f"cannot read the trace {path} ({error}); give an uncompressed JSON Lines file") from None
+        raise StartError(
+            f"cannot read the trace {path} ({error}); give an uncompressed JSON Lines file"
+        ) from None
     trace = []
     for number, text in enumerate(lines, 1):
         try:
             if text.strip():
                 line = msgspec.json.decode(text, type=_Line)
                 trace.append(
-                    [str(each).encode() for each in line.hash_ids[: max(0, line.input_length) // block_tokens]]
+                    [
+                        str(each).encode()
+                        for each in line.hash_ids[: max(0, line.input_length) // block_tokens]
+                    ]
                 )
                 if len(set(trace[-1])) < len(trace[-1]):
-                    raise ValueError("a request repeats an id, but each must stand for a whole prefix")
+                    raise ValueError(
+                        "a request repeats an id, but each must stand for a whole prefix"
+                    )
         except (ValueError, msgspec.DecodeError) as error:
             raise StartError(
                 f'{path}, line {number}: {error}. Write lines like {{"input_length": 1024, "hash_ids": [0, 1]}}'

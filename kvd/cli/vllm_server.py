@@ -57,13 +57,25 @@ class Server:
         raise StartError(f"vLLM did not start. Its log ends:\n{self.log.read_text()[-4000:]}")
 
     def complete(self, prompt: str | list[int], max_tokens: int = 12, **extra: Any) -> Completion:
-        body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "return_token_ids": True, **extra}
+        body = {
+            "prompt": prompt,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "return_token_ids": True,
+            **extra,
+        }
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{self.url}/v1/completions", json.dumps(body).encode(), headers)
+        request = urllib.request.Request(
+            f"{self.url}/v1/completions", json.dumps(body).encode(), headers
+        )
         start = time.perf_counter()
         with _direct.open(request, timeout=_TIMEOUT) as lines:
-            events = [(time.perf_counter(), json.loads(line[5:])) for line in lines if line.startswith(b"data: {")]
+            events = [
+                (time.perf_counter(), json.loads(line[5:]))
+                for line in lines
+                if line.startswith(b"data: {")
+            ]
         choices = [choice for _, event in events for choice in event["choices"]]
         usage = events[-1][1]["usage"]
         return Completion(
@@ -82,12 +94,24 @@ def connector(run_dir: str | Path, role: str = "kv_both", **options: Any) -> dic
 
 @contextmanager
 def launch(
-    transfer: Mapping[str, Any], log: Path, *flags: str, model: str = MODEL, variables: Mapping[str, str] = {}
+    transfer: Mapping[str, Any],
+    log: Path,
+    *flags: str,
+    model: str = MODEL,
+    variables: Mapping[str, str] = {},
 ) -> Iterator[Server]:
     """Call `wait` before the first request; servers launched together start side by side."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, f"--port={port}", *_FLAGS.split()]
+    command = [
+        sys.executable,
+        "-m",
+        "vllm.entrypoints.cli.main",
+        "serve",
+        model,
+        f"--port={port}",
+        *_FLAGS.split(),
+    ]
     command += [*["--kv-transfer-config", json.dumps(transfer)] * bool(transfer), *flags]
     with child(command, log, {**VARIABLES, **variables}) as process:
         yield Server(process, f"http://127.0.0.1:{port}", log)

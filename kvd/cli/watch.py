@@ -47,15 +47,21 @@ def _frames(client: Client, as_json: bool) -> Iterator[str]:
 def _state(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Short enough for a terminal, with many ranks and peers too."""
     yield from (
-        row for row in rows(status) if row[0] in ("PAUSED", "WARNING", "pool", "disk", "would hit", "directory")
+        row
+        for row in rows(status)
+        if row[0] in ("PAUSED", "WARNING", "pool", "disk", "would hit", "directory")
     )
     engines = {(each["label"], each["pid"]) for each in status["attachments"]}
     for label, count in Counter(label for label, _ in engines).items():
         yield "attached", f"{label}: {count} worker{'s' * (count > 1)}"
     others = [each for each in status["peers"] if each["state"] != "self"]
-    for transport, count in Counter(each["transport"] for each in others if each["state"] == "up").items():
+    for transport, count in Counter(
+        each["transport"] for each in others if each["state"] == "up"
+    ).items():
         yield "peers", f"{count} up{transport and f' over {transport}'}"
-    yield from (("peer", f"{each['address']} {each['state']}") for each in others if each["state"] != "up")
+    yield from (
+        ("peer", f"{each['address']} {each['state']}") for each in others if each["state"] != "up"
+    )
 
 
 def _rates(before: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -67,11 +73,16 @@ def _rates(before: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, s
             return {label: (count - old.get(label, 0)) / seconds for label, count in new.items()}
         return (new - old) / seconds
 
-    tokens, evictions = rate("lookup_tokens"), (now["pool"]["evictions"] - before["pool"]["evictions"]) / seconds
+    tokens, evictions = (
+        rate("lookup_tokens"),
+        (now["pool"]["evictions"] - before["pool"]["evictions"]) / seconds,
+    )
     counts = f"{rate('lookups'):.0f} lookups of {tokens:.0f} tokens, {rate('stored_blocks'):.0f} blocks stored"
     yield "a second", f"{counts}, {evictions:.0f} evicted"
     yield "hits now", shares(rate("hit_tokens"), tokens)
     yield "misses now", shares(rate("missed_tokens"), tokens)
-    moving = [f"{path} {format_size(each)}/s" for path, each in rate("copied_bytes").items() if each]
+    moving = [
+        f"{path} {format_size(each)}/s" for path, each in rate("copied_bytes").items() if each
+    ]
     yield "moving", ", ".join(moving) or "nothing"
     yield "", ""

@@ -47,4 +47,6 @@ def pool_size(blocks: int, block_bytes: int) -> int:
 def require_memory(nbytes: int, fix: str) -> None:
     available, bound = available_memory()
     if nbytes > available:
-        raise StartError(f"this needs {format_size(nbytes)} of memory and {bound} has {format_size(available)}; {fix}")
+        raise StartError(
+            f"this needs {format_size(nbytes)} of memory and {bound} has {format_size(available)}; {fix}"
+        )

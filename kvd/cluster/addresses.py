@@ -43,11 +43,15 @@ async def own_addresses(settings: Settings, listen: Address) -> tuple[Address, s
     try:
         host = (await resolve(Address(settings.advertise, 0), listen.host))[0].host
     except OSError as error:
-        raise StartError(f"--advertise {settings.advertise} does not resolve ({error}); {fix}") from None
+        raise StartError(
+            f"--advertise {settings.advertise} does not resolve ({error}); {fix}"
+        ) from None
     if not interface_of(host):
         raise StartError(f"--advertise {host} is on no interface here; {fix}")
     if not (host == listen.host or (is_wildcard and (":" in listen.host or ":" not in host))):
-        raise StartError(f"--listen {listen} does not cover --advertise {host}; listen on that, or on [::]")
+        raise StartError(
+            f"--listen {listen} does not cover --advertise {host}; listen on that, or on [::]"
+        )
     return listen, host
 
 
@@ -61,7 +65,9 @@ def interface_of(host: str) -> str | None:
 
 
 def cannot_listen(listen: Address, error: Exception) -> StartError:
-    return StartError(f"cannot listen on {listen} ({error}); give --listen an address of this machine and a free port")
+    return StartError(
+        f"cannot listen on {listen} ({error}); give --listen an address of this machine and a free port"
+    )
 
 
 def _default_host(listen: Address) -> str:
@@ -79,7 +85,9 @@ def _default_host(listen: Address) -> str:
             return chosen[0][1]
         if hosts:
             choices = ", ".join(host for _, host in hosts)
-            raise StartError(f"--listen {listen} needs --advertise, with the one that peers reach of {choices}")
+            raise StartError(
+                f"--listen {listen} needs --advertise, with the one that peers reach of {choices}"
+            )
     return "::1" if ":" in listen.host else "127.0.0.1"
 
 

@@ -38,7 +38,9 @@ log = logging.getLogger(__name__)
 
 
 class Directory:
-    def __init__(self, node: Node, store: Store, roster: Roster, address: Address, secrets: list[Secret]) -> None:
+    def __init__(
+        self, node: Node, store: Store, roster: Roster, address: Address, secrets: list[Secret]
+    ) -> None:
         self.state, self.detail = "connecting", ""
         self._node = node
         self._store = store
@@ -67,7 +69,9 @@ class Directory:
         if self.state == "up" and (keys := hints.probes(self._node.settings, lacking)):
             holders = await self._holders(keys)
         up = self._roster.up
-        unlisted = [up[boot] for boot in up.keys() - (self._members if self.state == "up" else set())]
+        unlisted = [
+            up[boot] for boot in up.keys() - (self._members if self.state == "up" else set())
+        ]
         unlisted.sort(key=lambda peer: (-peer.last_of_use, random.random()))
         return list(dict.fromkeys(holders + unlisted[:_UNLISTED_ASKED]))
 
@@ -111,7 +115,12 @@ class Directory:
                 self.refresh()
             if version is None:  # wiped
                 self._members = set()
-            boots = [each for group in found for each in random.sample(group, len(group)) if each.isdigit()]
+            boots = [
+                each
+                for group in found
+                for each in random.sample(group, len(group))
+                if each.isdigit()
+            ]
             return list(filter(None, map(self._roster.up.get, map(int, boots))))[:_HOLDERS_ASKED]
         return []
 
@@ -151,13 +160,17 @@ class Directory:
         settings, start = self._node.settings, time.monotonic()
         self._last_beat, self._next_beat = start, start + settings.peer_refresh
         self._node.counters.add("directory_requests", label="beat")
-        lasts = _BEATS_MISSED * settings.peer_refresh + settings.peer_timeout if self._is_listed else 0
+        lasts = (
+            _BEATS_MISSED * settings.peer_refresh + settings.peer_timeout if self._is_listed else 0
+        )
         self._version, records = await self._store.beat(self._record, lasts, self._version)
         is_quick = time.monotonic() < start + settings.directory_timeout
         if records is not None:
             members = dict(filter(None, map(self._verified, records)))
             self._members = set(members)
-            self._roster.set_listed(address for boot, address in members.items() if boot != self._node.boot)
+            self._roster.set_listed(
+                address for boot, address in members.items() if boot != self._node.boot
+            )
         if is_quick:
             self._enter("up")
         elif self.state != "up":
@@ -186,7 +199,13 @@ class Directory:
     def _enter(self, state: str, detail: str = "") -> None:
         if state != self.state:
             advice = detail and f": {detail}; lookups ask known peers meanwhile"
-            log.log(logging.WARNING if detail else logging.INFO, "directory %s: %s%s", self._store.name, state, advice)
+            log.log(
+                logging.WARNING if detail else logging.INFO,
+                "directory %s: %s%s",
+                self._store.name,
+                state,
+                advice,
+            )
             self.state, self.detail = state, detail
             self.refresh()
             self._node.announce()

@@ -35,7 +35,10 @@ class Gauge:
             await self._call(peer, Ping())
             trips.append(time.perf_counter() - start)
         memory, tag, spans = await _scratch(), secrets.randbits(62), _spans(-(-nbytes // _PIECE))
-        reply, actual = await self._call(peer, messages.Sample(self._ucx.worker, tag, len(spans))), []
+        reply, actual = (
+            await self._call(peer, messages.Sample(self._ucx.worker, tag, len(spans))),
+            [],
+        )
 
         def landed(number: int) -> None:
             actual.append(xxh3_64_intdigest(memory[slice(*spans[number])]))
@@ -45,8 +48,13 @@ class Gauge:
         if error := await transfer.error:
             raise TransferFailed(f"the transfer from {peer.address} failed: {error}")
         seconds = time.perf_counter() - start
-        if not isinstance(reply, messages.Sending) or actual != (reply.checksums[0] * len(spans))[: len(spans)]:
-            raise TransferFailed(f"the bytes from {peer.address} arrived damaged; check the network's hardware")
+        if (
+            not isinstance(reply, messages.Sending)
+            or actual != (reply.checksums[0] * len(spans))[: len(spans)]
+        ):
+            raise TransferFailed(
+                f"the bytes from {peer.address} arrived damaged; check the network's hardware"
+            )
         return {
             "bytes": len(spans) * _PIECE,
             "seconds": seconds,
@@ -59,8 +67,12 @@ class Gauge:
             raise Overloaded("the peer is being measured already; try again when that has ended")
         self._sending = True
         memory = await _scratch()
-        sums = await asyncio.to_thread(lambda: [xxh3_64_intdigest(memory[slice(*each)]) for each in _spans(_SLOTS)])
-        self._ucx.start(transfer := Transfer(memory, sample.worker, sample.tag, _spans(sample.pieces), None))
+        sums = await asyncio.to_thread(
+            lambda: [xxh3_64_intdigest(memory[slice(*each)]) for each in _spans(_SLOTS)]
+        )
+        self._ucx.start(
+            transfer := Transfer(memory, sample.worker, sample.tag, _spans(sample.pieces), None)
+        )
         transfer.error.add_done_callback(lambda _: setattr(self, "_sending", False))
         return messages.Sending([sums])
 

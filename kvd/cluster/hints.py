@@ -15,13 +15,17 @@ from ..settings import Settings
 
 _EVEN_PROBES = 12
 _EARLY_PROBES = (0, 1, 3, 7)  # a peer may have little more than this node
-_WINDOW_PROBES = 256  # recurrent states are stored at few blocks, so none can stand for its neighbours
+_WINDOW_PROBES = (
+    256  # recurrent states are stored at few blocks, so none can stand for its neighbours
+)
 
 
 def sampled(settings: Settings, namespace: Namespace, hashes: Sequence[bytes]) -> tuple[Ints, Ints]:
     """The positions that have hints, and their tags. Every node picks the same, whatever it knows of the prefix."""
     seed = xxh3_64_intdigest(msgpack.encode((settings.cache_epoch, namespace)))
-    tags = np.fromiter(map(xxh3_64_intdigest, hashes, repeat(seed)), np.uint64, len(hashes)).view(np.int64)
+    tags = np.fromiter(map(xxh3_64_intdigest, hashes, repeat(seed)), np.uint64, len(hashes)).view(
+        np.int64
+    )
     positions = np.flatnonzero(tags % settings.hint_every == 0)
     return positions, tags[positions]
 

@@ -27,7 +27,13 @@ class Holder:
         self._tuning = tuning
 
     def handle(
-        self, request: messages.Hello | messages.Find | messages.Redeem | messages.Pull | Decline | Release
+        self,
+        request: messages.Hello
+        | messages.Find
+        | messages.Redeem
+        | messages.Pull
+        | Decline
+        | Release,
     ) -> Answer:
         match request:
             case messages.Hello():
@@ -54,7 +60,9 @@ class Holder:
             )
         for name, value in self._tuning.items():
             if (theirs := hello.tuning.get(name)) != value:
-                raise BadRequest(f"{name} is {value} on the peer and {theirs} here; set it alike on every node")
+                raise BadRequest(
+                    f"{name} is {value} on the peer and {theirs} here; set it alike on every node"
+                )
         if hello.cache_epoch != (epoch := self._node.settings.cache_epoch):
             raise BadRequest(
                 f"cache_epoch is {epoch!r} on the peer and {hello.cache_epoch!r} here, so they share nothing"
@@ -70,7 +78,9 @@ class Holder:
             positions, entries = self._useful(want, alone=not busy)
             lease.runs.append(Run(want.namespace, 0, entries, lent=True))
             cache.pin(lease.runs[-1])
-            holdings.append(messages.Holding(positions.tolist(), cache.table.offset[entries].tolist()))
+            holdings.append(
+                messages.Holding(positions.tolist(), cache.table.offset[entries].tolist())
+            )
         if not any(holding.positions for holding in holdings):
             self.offers.release(find.lease)
         return messages.Offer(holdings, busy=busy)
@@ -79,9 +89,16 @@ class Holder:
         for want in redeem.groups:
             require_distinct(want.hashes, "the hashes of a group")
         node, cache = self._node, self._node.cache
-        if refusal := "paused" if node.paused else node.tickets.check(redeem.ticket, redeem.binding):
+        if (
+            refusal := "paused"
+            if node.paused
+            else node.tickets.check(redeem.ticket, redeem.binding)
+        ):
             return messages.Offer([], refusal)
-        runs = [Run(want.namespace, 0, cache.find(want.namespace, want.hashes)) for want in redeem.groups]
+        runs = [
+            Run(want.namespace, 0, cache.find(want.namespace, want.hashes))
+            for want in redeem.groups
+        ]
         holdings = []
         if any((cache.table.state[run.entries] <= State.DROPPED).any() for run in runs):
             refusal = "evicted"
@@ -94,7 +111,9 @@ class Holder:
                 unwritten = np.flatnonzero(cache.table.state[run.entries] != State.READY)
                 offsets = cache.table.offset[run.entries].tolist()
                 holdings.append(
-                    messages.Holding(list(range(len(offsets))), offsets, min(unwritten.tolist(), default=None))
+                    messages.Holding(
+                        list(range(len(offsets))), offsets, min(unwritten.tolist(), default=None)
+                    )
                 )
         node.tickets.unpin(redeem.ticket, "redeemed")
         return messages.Offer(holdings, refusal)
@@ -120,7 +139,9 @@ class Holder:
         cache, runs = self._node.cache, self.offers.get(pull.lease).runs
         pieces, spans = [], []
         for piece in pull.pieces:
-            if piece.group >= len(runs) or piece.first + piece.count > len(runs[piece.group].entries):
+            if piece.group >= len(runs) or piece.first + piece.count > len(
+                runs[piece.group].entries
+            ):
                 raise BadRequest("a piece lies outside the offer")
             run = runs[piece.group]
             pieces.append(run.entries[piece.first : piece.first + piece.count])
@@ -133,22 +154,32 @@ class Holder:
         if pull.last:
             self.offers.release(pull.lease)
         self.sending += 1
-        return self._seal_and_send(Transfer(self._node.pool.view, pull.worker, pull.tag, spans, None), pieces, runs)
+        return self._seal_and_send(
+            Transfer(self._node.pool.view, pull.worker, pull.tag, spans, None), pieces, runs
+        )
 
-    async def _seal_and_send(self, transfer: Transfer, pieces: list[Ints], runs: list[Run]) -> messages.Sending:
+    async def _seal_and_send(
+        self, transfer: Transfer, pieces: list[Ints], runs: list[Run]
+    ) -> messages.Sending:
         node, entries = self._node, np.concatenate(pieces)
         await node.wait_for_stores(entries)
-        while (node.cache.table.state[entries] == State.ARRIVING).any():  # from the disk, or a third node
+        while (
+            node.cache.table.state[entries] == State.ARRIVING
+        ).any():  # from the disk, or a third node
             await node.news()
         await node.sealer.settle(entries)
         if (node.cache.table.state[entries] != State.READY).any():
             self._let_go(runs)
-            raise TransferFailed("an entry that was offered has not been stored in time, or was purged or damaged")
+            raise TransferFailed(
+                "an entry that was offered has not been stored in time, or was purged or damaged"
+            )
         self._ucx.start(transfer)
         self._node.spawn(self._finish(transfer, runs))
         notes = node.cache.table.note[entries].tolist()
         fits = 0 < sum(map(len, filter(None, notes))) < MAX_MESSAGE // 2
-        return messages.Sending([node.cache.table.checksum[piece].tolist() for piece in pieces], notes if fits else [])
+        return messages.Sending(
+            [node.cache.table.checksum[piece].tolist() for piece in pieces], notes if fits else []
+        )
 
     async def _finish(self, transfer: Transfer, runs: list[Run]) -> None:
         counters = self._node.counters

@@ -29,11 +29,16 @@ log = logging.getLogger(__name__)
 class Listener:
     """It keeps the TCP socket itself, so that the port stays open while ZMQ's is replaced."""
 
-    def __init__(self, node: Node, address: Address, handle: Callable[[messages.Request], Answer]) -> None:
+    def __init__(
+        self, node: Node, address: Address, handle: Callable[[messages.Request], Answer]
+    ) -> None:
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         try:
             self._socket = socket.create_server(
-                address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=address.host == "::"
+                address,
+                family=family,
+                backlog=socket.SOMAXCONN,
+                dualstack_ipv6=address.host == "::",
             )
         except (OSError, ValueError) as error:
             raise cannot_listen(address, error) from None
@@ -52,17 +57,28 @@ class Listener:
         """Hangs up on every caller, so that each must show the secret and say hello again."""
 
         def receive(frames: list[bytes]) -> None:
-            answer(self._node, frames[1:], _requests, self._handle, lambda reply: channel.send(reply, frames[0]))
+            answer(
+                self._node,
+                frames[1:],
+                _requests,
+                self._handle,
+                lambda reply: channel.send(reply, frames[0]),
+            )
 
         self._hang_up()
         self._secret = secret
         router: zmq.Socket[Any] = self._node.zmq.socket(zmq.ROUTER)
         secret.secure_listener(router)
         configure(router, self.address)
-        monitor = router.get_monitor_socket(HANDSHAKE_FAILED, f"inproc://listener-{time.monotonic_ns()}")
+        monitor = router.get_monitor_socket(
+            HANDSHAKE_FAILED, f"inproc://listener-{time.monotonic_ns()}"
+        )
         router.set(zmq.USE_FD, os.dup(self._socket.fileno()))
         router.bind(f"tcp://{self.address}")
-        self._channels = [channel := Channel(router, receive), Channel(monitor, self._on_failed_handshake)]
+        self._channels = [
+            channel := Channel(router, receive),
+            Channel(monitor, self._on_failed_handshake),
+        ]
 
     def close(self) -> None:
         self._hang_up()
@@ -83,4 +99,6 @@ class Listener:
         self._node.counters.add("failed_handshakes")
         if time.monotonic() > self._warned + _WARN_EVERY:
             self._warned = time.monotonic()
-            log.warning("refused a caller without the cluster secret; all daemons need the same --secret-file")
+            log.warning(
+                "refused a caller without the cluster secret; all daemons need the same --secret-file"
+            )

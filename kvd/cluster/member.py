@@ -47,7 +47,9 @@ class Member:
         tuning = tune(host)
         self._ucx = Ucx(settings.peer_timeout, require_rdma=settings.require_rdma)
         if settings.require_rdma and not rdma_devices():
-            log.error("require_rdma is set, but UCX has no RDMA device, so no peer will be used; see `kvd doctor`")
+            log.error(
+                "require_rdma is set, but UCX has no RDMA device, so no peer will be used; see `kvd doctor`"
+            )
         self._holder = Holder(node, self._ucx, tuning)
         self._gauge = Gauge(node, self._ucx)
         self._caller = Caller(node, self._ucx, tuning, secrets, self._on_change, self._introduce)
@@ -94,10 +96,16 @@ class Member:
         if self.directory:
             self.directory.read_members_again()
 
-    async def fetch(self, wants: Sequence[Want], still_wanted: Callable[[], bool]) -> tuple[str, str]:
+    async def fetch(
+        self, wants: Sequence[Want], still_wanted: Callable[[], bool]
+    ) -> tuple[str, str]:
         """Starts pulling what peers can add to the hit. Returns why they may have had more, and the peer chosen."""
         search = Search(self._node, wants)
-        peers = await self.directory.whom_to_ask(search.lacking) if self.directory else self.roster.up.values()
+        peers = (
+            await self.directory.whom_to_ask(search.lacking)
+            if self.directory
+            else self.roster.up.values()
+        )
         await search.ask(list(peers))
         pull = search.choose() if still_wanted() else None
         if pull:
@@ -110,7 +118,9 @@ class Member:
         others = (peer for peer in self.roster.peers.values() if peer.boot == boot and peer.worker)
         return self.roster.up.get(boot) or next(others, None)
 
-    async def redeem(self, peer: Peer, ticket: str, wants: Sequence[Want], still_wanted: Callable[[], bool]) -> str:
+    async def redeem(
+        self, peer: Peer, ticket: str, wants: Sequence[Want], still_wanted: Callable[[], bool]
+    ) -> str:
         """Starts pulling what the ticket covers and this pool lacks. Returns why not, or ""."""
         refusal, pulls = await redeem(self._node, peer, ticket, wants, still_wanted)
         for pull in pulls:

@@ -5,7 +5,18 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from kvd_client.wire import MAX_BLOCKS, Decline, Done, Id, Message, Ping, Refused, Release, Text, Wants
+from kvd_client.wire import (
+    MAX_BLOCKS,
+    Decline,
+    Done,
+    Id,
+    Message,
+    Ping,
+    Refused,
+    Release,
+    Text,
+    Wants,
+)
 
 from .. import identities
 from ..identities import Engine

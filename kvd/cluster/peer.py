@@ -22,12 +22,29 @@ from . import messages
 from .secret import Secret
 from .ucx import Ucx
 
-State = Literal["connecting", "up", "silent", "failing", "down", "wrong_secret", "incompatible", "no_rdma", "self"]
+State = Literal[
+    "connecting",
+    "up",
+    "silent",
+    "failing",
+    "down",
+    "wrong_secret",
+    "incompatible",
+    "no_rdma",
+    "self",
+]
 
 HANDSHAKE_FAILED = (
-    zmq.Event.HANDSHAKE_FAILED_NO_DETAIL | zmq.Event.HANDSHAKE_FAILED_PROTOCOL | zmq.Event.HANDSHAKE_FAILED_AUTH
+    zmq.Event.HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.Event.HANDSHAKE_FAILED_PROTOCOL
+    | zmq.Event.HANDSHAKE_FAILED_AUTH
 )
-_EVENTS = HANDSHAKE_FAILED | zmq.Event.HANDSHAKE_SUCCEEDED | zmq.Event.DISCONNECTED | zmq.Event.CONNECT_RETRIED
+_EVENTS = (
+    HANDSHAKE_FAILED
+    | zmq.Event.HANDSHAKE_SUCCEEDED
+    | zmq.Event.DISCONNECTED
+    | zmq.Event.CONNECT_RETRIED
+)
 _FIRST_RETRY, _LONGEST_RETRY, _LONGEST_REST = 0.1, 5.0, 60.0
 _replies: Decoder[tuple[int, int, messages.Reply]] = Decoder(tuple[int, int, messages.Reply])
 _ids = itertools.count(1)
@@ -87,7 +104,9 @@ class Peer:
     def missed_deadline(self) -> None:
         if self.state == "up":
             self._next = self._loop.create_task(self._wait_until_prompt())
-            self._enter("silent", "it missed a deadline, and is not asked again until it answers in time")
+            self._enter(
+                "silent", "it missed a deadline, and is not asked again until it answers in time"
+            )
 
     def transfer_ended(self, error: str | None) -> None:
         """A peer that answers but cannot send would turn every hit into a failed load."""
@@ -95,7 +114,9 @@ class Peer:
             self._failures, self.last_of_use = 0, time.monotonic()
         elif self.state == "up":
             self._next = self._loop.call_later(self._back_off(_LONGEST_REST), self._enter, "up")
-            self._enter("failing", f"a pull failed ({error}); check that UCX's own port is reachable")
+            self._enter(
+                "failing", f"a pull failed ({error}); check that UCX's own port is reachable"
+            )
 
     def redial(self) -> None:
         """Tries now, rather than after the back-off."""
@@ -118,7 +139,9 @@ class Peer:
         while self._channels:
             self._channels.pop().close()
         while self._pending:
-            self._pending.popitem()[1].set_result(Refused(Unavailable.code, "the connection was lost"))
+            self._pending.popitem()[1].set_result(
+                Refused(Unavailable.code, "the connection was lost")
+            )
         if self.worker:
             self._node.identities.forget_peer(self.boot)
             self._last_worker, self.worker = self.worker, b""
@@ -135,8 +158,14 @@ class Peer:
                 undo.callback((dealer := self._node.zmq.socket(zmq.DEALER)).close)
                 self.secret.secure_caller(dealer)
                 configure(dealer, self.address)
-                dealer.handshake_ivl = 0  # a frozen peer would run into it, and look like one with another secret
-                undo.callback((monitor := dealer.get_monitor_socket(_EVENTS, f"inproc://peer-{next(_ids)}")).close)
+                dealer.handshake_ivl = (
+                    0  # a frozen peer would run into it, and look like one with another secret
+                )
+                undo.callback(
+                    (
+                        monitor := dealer.get_monitor_socket(_EVENTS, f"inproc://peer-{next(_ids)}")
+                    ).close
+                )
                 dealer.connect(f"tcp://{self.address}")
                 undo.pop_all()
         except zmq.ZMQError as error:
@@ -144,13 +173,17 @@ class Peer:
             return
         self._channels = [Channel(dealer, self._on_reply), Channel(monitor, self._on_event)]
         patience = self._node.settings.peer_timeout
-        self._next = self._loop.call_later(patience, self._lose, "down", f"no answer within {patience:g} s")
+        self._next = self._loop.call_later(
+            patience, self._lose, "down", f"no answer within {patience:g} s"
+        )
 
     def _on_event(self, frames: list[bytes]) -> None:
         event, node = parse_monitor_message(frames)["event"], self._node
         if event == zmq.Event.HANDSHAKE_SUCCEEDED:
             versions = messages.OLDEST_VERSION, messages.NEWEST_VERSION
-            hello = messages.Hello(*versions, self._caller.tuning, node.settings.cache_epoch, node.boot)
+            hello = messages.Hello(
+                *versions, self._caller.tuning, node.settings.cache_epoch, node.boot
+            )
             self.call(hello).add_done_callback(self._on_greeting)
         elif not event & HANDSHAKE_FAILED:
             self._lose("down", "cannot connect; check that it runs and listens on this address")
@@ -158,7 +191,9 @@ class Peer:
             self._hang_up()
             self._dial(-1)
         else:
-            self._lose("wrong_secret", "it refused the handshake; give both daemons the same --secret-file")
+            self._lose(
+                "wrong_secret", "it refused the handshake; give both daemons the same --secret-file"
+            )
 
     def _lose(self, state: State, detail: str) -> None:
         self._failures *= not self.worker
@@ -199,7 +234,9 @@ class Peer:
         if welcome.worker != self._last_worker:
             self._forget_worker()
         needs_rdma = self._node.settings.require_rdma or welcome.require_rdma
-        if needs_rdma and (refusal := await asyncio.shield(self._caller.ucx.connect_by_rdma(welcome.worker))):
+        if needs_rdma and (
+            refusal := await asyncio.shield(self._caller.ucx.connect_by_rdma(welcome.worker))
+        ):
             return self._enter("no_rdma", refusal)
         self.worker, self._last_worker, self._failures = welcome.worker, b"", 0
         self._enter("up")
@@ -217,7 +254,13 @@ class Peer:
     def _enter(self, state: State, detail: str = "") -> None:
         if state != self.state:
             level = logging.WARNING if detail else logging.INFO
-            log.log(level, "peer %s: %s%s", self.address, state.replace("_", " "), detail and f": {detail}")
+            log.log(
+                level,
+                "peer %s: %s%s",
+                self.address,
+                state.replace("_", " "),
+                detail and f": {detail}",
+            )
             self.state, self.detail = state, detail
             self._caller.changed(self)
 
@@ -228,4 +271,6 @@ def configure(socket: zmq.Socket[bytes], address: Address) -> None:
     socket.maxmsgsize = 2 * MAX_MESSAGE
     socket.tcp_keepalive = 1  # finds a host that vanished without closing its connections
     socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = 5
-    socket.tcp_maxrt = 15_000  # or, with data unacknowledged, TCP would retry for a quarter of an hour
+    socket.tcp_maxrt = (
+        15_000  # or, with data unacknowledged, TCP would retry for a quarter of an hour
+    )

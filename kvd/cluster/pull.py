@@ -51,7 +51,9 @@ class Pull:
         self._reported = 0
         self._next_report = 0.0
 
-    def reserve(self, group: int, want: Want, blocks: slice, offered: Ints, holding: messages.Holding) -> None:
+    def reserve(
+        self, group: int, want: Want, blocks: slice, offered: Ints, holding: messages.Holding
+    ) -> None:
         """Reserves what is vacant of `blocks`. `offered` are the holding's block numbers."""
         cache, wanted = self._node.cache, want.hashes[blocks]
         # Reserving for an earlier group may have evicted a block that the peer was not asked for.
@@ -64,7 +66,10 @@ class Pull:
 
         size = want.namespace.entry_bytes
         numbers = np.searchsorted(offered, reservation.positions + blocks.start)
-        here, there = cache.table.offset[reservation.entries], np.array(holding.offsets, np.int64)[numbers]
+        here, there = (
+            cache.table.offset[reservation.entries],
+            np.array(holding.offsets, np.int64)[numbers],
+        )
         adjacent = (np.diff(numbers) == 1) & (np.diff(here) == size) & (np.diff(there) == size)
         edges = [0, *(np.flatnonzero(~adjacent) + 1).tolist(), len(numbers)]
         most = max(1, _MESSAGE_BYTES // size)
@@ -72,7 +77,9 @@ class Pull:
             for start in range(run_start, run_end, most):
                 end = min(start + most, run_end)
                 self.pieces.append(messages.Piece(group, int(numbers[start]), end - start))
-                self._landings.append(_Landing(reservation.entries[start:end], here[start:end].tolist(), size))
+                self._landings.append(
+                    _Landing(reservation.entries[start:end], here[start:end].tolist(), size)
+                )
 
     def release(self) -> None:
         for held in self._held:
@@ -91,10 +98,14 @@ class Pull:
             self._fail("the checksums do not match the request")
         else:
             self._expected = reply.checksums
-            if len(reply.notes) == len(entries := np.concatenate([each.entries for each in self._landings])):
+            if len(reply.notes) == len(
+                entries := np.concatenate([each.entries for each in self._landings])
+            ):
                 self._node.cache.annotate(entries, reply.notes)
             spans = [(each.offsets[0], each.offsets[-1] + each.size) for each in self._landings]
-            ucx.start(transfer := Transfer(self._node.pool.view, self._worker, tag, spans, self._verify))
+            ucx.start(
+                transfer := Transfer(self._node.pool.view, self._worker, tag, spans, self._verify)
+            )
             if error := await transfer.error:
                 self._fail(error)
             peer.transfer_ended(error)
@@ -105,7 +116,9 @@ class Pull:
     def _verify(self, number: int) -> None:
         """Runs on the UCX thread, while the bytes are in its cache."""
         landing = self._landings[number]
-        self._actual += checksums(self._node.pool.view, landing.offsets, [landing.size] * len(landing.offsets))
+        self._actual += checksums(
+            self._node.pool.view, landing.offsets, [landing.size] * len(landing.offsets)
+        )
         landed, now = number + 1, time.monotonic()
         if now > self._next_report or landed - self._reported >= len(self._landings) - landed:
             self._loop.call_soon_threadsafe(self._land, slice(self._reported, landed), self._actual)
@@ -117,16 +130,22 @@ class Pull:
         expected = [checksum for sums in self._expected[pieces] for checksum in sums]
         node.counters.add("copied_bytes", int(node.cache.table.size[entries].sum()), "pull")
         if actual != expected:
-            damaged = entries[[ours != theirs for ours, theirs in zip(actual, expected, strict=True)]]
+            damaged = entries[
+                [ours != theirs for ours, theirs in zip(actual, expected, strict=True)]
+            ]
             node.cache.drop_if(damaged, State.ARRIVING)
             node.counters.add("checksum_failures", len(damaged))
-            log.warning("dropped %d entries from peer %s: wrong checksum", len(damaged), self.peer.address)
+            log.warning(
+                "dropped %d entries from peer %s: wrong checksum", len(damaged), self.peer.address
+            )
         node.cache.arrive(entries, actual)
         node.announce()
 
     def _fail(self, why: str) -> None:
         node = self._node
-        node.cache.drop_if(np.concatenate([landing.entries for landing in self._landings]), State.ARRIVING)
+        node.cache.drop_if(
+            np.concatenate([landing.entries for landing in self._landings]), State.ARRIVING
+        )
         node.counters.add("failed_transfers", label="pull")
         log.warning("pulling from peer %s failed: %s", self.peer.address, why)
         node.announce()

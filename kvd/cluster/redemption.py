@@ -47,7 +47,9 @@ async def redeem(
     elif not cache.can_pin(runs := cache.find_handed_off(wants)):
         refusal = "no_room"
     elif still_wanted():
-        pulls = _reserve(node, peer, lease, list(zip(wants, runs, asked, offer.groups, strict=True)))
+        pulls = _reserve(
+            node, peer, lease, list(zip(wants, runs, asked, offer.groups, strict=True))
+        )
     if not pulls:
         peer.call(Release(lease))
     for entries in held:
@@ -55,14 +57,20 @@ async def redeem(
     return refusal, pulls
 
 
-def _reserve(node: Node, peer: Peer, lease: int, groups: list[tuple[Want, Run, Ints, messages.Holding]]) -> list[Pull]:
+def _reserve(
+    node: Node, peer: Peer, lease: int, groups: list[tuple[Want, Run, Ints, messages.Holding]]
+) -> list[Pull]:
     """One pull for what the holder has, which need not wait, and one for what it is still storing."""
     now, later = Pull(node, peer, lease), Pull(node, peer, lease)
     later.patience += node.settings.handoff_timeout
     for group, (want, run, asked, holding) in enumerate(groups):
         end = len(want.hashes)
-        unwritten = asked[holding.unwritten_from :] if holding.unwritten_from is not None else asked[:0]
-        now.reserve(group, want, slice(run.first, min(unwritten.tolist(), default=end)), asked, holding)
+        unwritten = (
+            asked[holding.unwritten_from :] if holding.unwritten_from is not None else asked[:0]
+        )
+        now.reserve(
+            group, want, slice(run.first, min(unwritten.tolist(), default=end)), asked, holding
+        )
         if len(unwritten):
             later.reserve(group, want, slice(run.first, end), asked, holding)
     now.last = not later.pieces

@@ -24,7 +24,9 @@ class Roster:
 
     def __init__(self, node: Node, own_host: str, call: Callable[[Address], Peer]) -> None:
         self.peers: dict[Address, Peer] = {}
-        self.up: dict[int, Peer] = {}  # by boot id: one a daemon, however many of its addresses are listed
+        self.up: dict[
+            int, Peer
+        ] = {}  # by boot id: one a daemon, however many of its addresses are listed
         self.resolving = True  # for the first time
         self._node = node
         self._own_host = own_host
@@ -59,10 +61,18 @@ class Roster:
 
     def describe(self) -> list[dict[str, Any]]:
         known = [
-            (address, "leaving" if address in self._leaving else peer.state, peer.detail, peer.transport)
+            (
+                address,
+                "leaving" if address in self._leaving else peer.state,
+                peer.detail,
+                peer.transport,
+            )
             for address, peer in self.peers.items()
         ]
-        unknown = [(name, "down", f"its name does not resolve ({why})", "") for name, why in self._unresolved.items()]
+        unknown = [
+            (name, "down", f"its name does not resolve ({why})", "")
+            for name, why in self._unresolved.items()
+        ]
         return [
             {"address": str(address), "state": state, "detail": detail, "transport": transport}
             for address, state, detail, transport in known + unknown
@@ -78,8 +88,12 @@ class Roster:
     async def _follow_names(self) -> None:
         while True:
             entries = self._node.settings.peer
-            self._named = {each: [each] if is_literal(each) else self._named.get(each, []) for each in entries}
-            self._unresolved = {name: why for name, why in self._unresolved.items() if name in entries}
+            self._named = {
+                each: [each] if is_literal(each) else self._named.get(each, []) for each in entries
+            }
+            self._unresolved = {
+                name: why for name, why in self._unresolved.items() if name in entries
+            }
             self._reconcile()
             names = [each for each in entries if not is_literal(each)]
             await asyncio.gather(*map(self._resolve, names))

@@ -38,7 +38,9 @@ class Search:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._node.settings.peer_lookup_timeout
         while self._calls:
-            done, _ = await asyncio.wait(self._calls, timeout=deadline - loop.time(), return_when="FIRST_COMPLETED")
+            done, _ = await asyncio.wait(
+                self._calls, timeout=deadline - loop.time(), return_when="FIRST_COMPLETED"
+            )
             if not done:
                 self.reason = "peer_timeout"
                 for peer in self._calls.values():
@@ -54,14 +56,24 @@ class Search:
     def choose(self) -> Pull | None:
         """Reserves slots for the best offer, if any makes the hit longer. The caller runs the pull."""
         found = self._find() if self._offers else []
-        reach = {peer: self._reach(found, offer) for peer, offer in self._offers.items() if peer.state == "up"}
+        reach = {
+            peer: self._reach(found, offer)
+            for peer, offer in self._offers.items()
+            if peer.state == "up"
+        }
         if not reach:
             return None
         peer = max(reach, key=lambda each: (reach[each], -self._offers[each].busy, random.random()))
         pull = Pull(self._node, peer, self._lease)
-        for group, (want, holding) in enumerate(zip(self._wants, self._offers[peer].groups, strict=True)):
+        for group, (want, holding) in enumerate(
+            zip(self._wants, self._offers[peer].groups, strict=True)
+        ):
             pull.reserve(
-                group, want, boundary.needed(want, reach[peer]), self._asked[group][holding.positions], holding
+                group,
+                want,
+                boundary.needed(want, reach[peer]),
+                self._asked[group][holding.positions],
+                holding,
             )
         if pull.short_of_room:
             self.reason = "no_room"
@@ -85,12 +97,16 @@ class Search:
         if len(offer.groups) != len(self._asked):
             return False
         return any(holding.positions for holding in offer.groups) and all(
-            len(holding.positions) == len(holding.offsets) and (np.diff([*holding.positions, len(asked)]) > 0).all()
+            len(holding.positions) == len(holding.offsets)
+            and (np.diff([*holding.positions, len(asked)]) > 0).all()
             for holding, asked in zip(offer.groups, self._asked, strict=True)
         )
 
     def _is_complete(self, offer: messages.Offer) -> bool:
-        return all(len(each.positions) == len(asked) for each, asked in zip(offer.groups, self._asked, strict=True))
+        return all(
+            len(each.positions) == len(asked)
+            for each, asked in zip(offer.groups, self._asked, strict=True)
+        )
 
     def _reach(self, found: list[Ints], offer: messages.Offer) -> int:
         cache = self._node.cache

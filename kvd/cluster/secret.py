@@ -23,16 +23,23 @@ class Secret(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> "Secret":
-        fix = f"make one with `head -c 32 /dev/urandom | base64 > {path}` and give every node a copy"
+        fix = (
+            f"make one with `head -c 32 /dev/urandom | base64 > {path}` and give every node a copy"
+        )
         try:
             text = path.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").strip()
         except OSError as error:
-            raise StartError(f"cannot read the secret file {path} ({error.strerror}); {fix}") from None
+            raise StartError(
+                f"cannot read the secret file {path} ({error.strerror}); {fix}"
+            ) from None
         if not text:
             raise StartError(f"the secret file {path} is empty; {fix}")
         if len(text) < _ADVISED_BYTES:
             log.warning("the cluster secret is short enough to guess; %s", fix)
-        keys = (hashlib.blake2b(text, digest_size=32, person=f"kvd {role}".encode()) for role in cls._fields)
+        keys = (
+            hashlib.blake2b(text, digest_size=32, person=f"kvd {role}".encode())
+            for role in cls._fields
+        )
         return cls(*(z85.encode(key.digest()) for key in keys))
 
     def __repr__(self) -> str:

@@ -72,31 +72,47 @@ class Store:
         try:
             import valkey.asyncio as valkey
         except ImportError:
-            raise StartError("--directory needs the Valkey client; install kvd with its `valkey` extra") from None
+            raise StartError(
+                "--directory needs the Valkey client; install kvd with its `valkey` extra"
+            ) from None
         parts = urlsplit(url)
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         self._error = valkey.ValkeyError
         self._boot = boot
         self._count = 0  # of writes; 0 after a failure
-        options: dict[str, Any] = {"ssl_check_hostname": True} if parts.scheme in ("rediss", "valkeys") else {}
+        options: dict[str, Any] = (
+            {"ssl_check_hostname": True} if parts.scheme in ("rediss", "valkeys") else {}
+        )
         if path := settings.directory_password_file:
             try:
                 options["password"] = path.read_text("utf-8-sig").strip("\r\n")
             except (OSError, UnicodeError) as error:
-                raise StartError(f"cannot read --directory-password-file ({error}); give a text file") from None
+                raise StartError(
+                    f"cannot read --directory-password-file ({error}); give a text file"
+                ) from None
         patience = settings.peer_timeout
         try:
             pool = valkey.BlockingConnectionPool.from_url(
-                url, max_connections=_CONNECTIONS, timeout=patience, socket_timeout=patience, **options
+                url,
+                max_connections=_CONNECTIONS,
+                timeout=patience,
+                socket_timeout=patience,
+                **options,
             )
             pool.make_connection()  # type: ignore[no-untyped-call]
         except (TypeError, ValueError, valkey.ValkeyError) as error:
-            raise StartError(f"--directory has a bad option ({error}); write redis://HOST:PORT/DB") from None
+            raise StartError(
+                f"--directory has a bad option ({error}); write redis://HOST:PORT/DB"
+            ) from None
         self._client = valkey.Valkey.from_pool(pool)
 
-    async def beat(self, record: bytes, seconds: float, seen: bytes) -> tuple[bytes, list[bytes] | None]:
+    async def beat(
+        self, record: bytes, seconds: float, seen: bytes
+    ) -> tuple[bytes, list[bytes] | None]:
         """Lists the record for `seconds`. Returns the list's version, and the list unless that was `seen`."""
-        version, records = await self._count_and_run(_BEAT, [_MEMBERS, _VERSION], record, seconds, seen)
+        version, records = await self._count_and_run(
+            _BEAT, [_MEMBERS, _VERSION], record, seconds, seen
+        )
         return version, records
 
     async def write(self, held: list[bytes], gone: list[bytes]) -> None:
@@ -112,7 +128,9 @@ class Store:
 
     async def _count_and_run(self, script: str, keys: list[Any], *arguments: Any) -> Any:
         before, self._count = self._count, 0
-        count, result = await self._run(_COUNTED % script, [*keys, f"kvd:writes:{self._boot}"], *arguments)
+        count, result = await self._run(
+            _COUNTED % script, [*keys, f"kvd:writes:{self._boot}"], *arguments
+        )
         if before and count != before + 1:
             raise OSError("it has lost what this daemon wrote")
         self._count = count
@@ -120,6 +138,11 @@ class Store:
 
     async def _run(self, script: str, keys: list[Any], *arguments: Any) -> Any:
         try:
-            return await cast(Awaitable[Any], self._client.eval(script, len(keys), *keys, *arguments))
-        except (self._error, RuntimeError) as error:  # uvloop's, on a connection that was reset while idle
+            return await cast(
+                Awaitable[Any], self._client.eval(script, len(keys), *keys, *arguments)
+            )
+        except (
+            self._error,
+            RuntimeError,
+        ) as error:  # uvloop's, on a connection that was reset while idle
             raise OSError(str(error) or type(error).__name__) from None

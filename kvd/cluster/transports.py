@@ -39,7 +39,10 @@ def of_endpoint(handle: int) -> str:
     attributes = _Attributes(_FIELD_TRANSPORTS, b"", entries, _MOST, ctypes.sizeof(_Entry))
     if _library().ucp_ep_query(ctypes.c_void_p(handle), ctypes.byref(attributes)) & 0xFF:
         return "unknown"
-    names = {b"/".join(filter(None, (each.transport, each.device))).decode() for each in entries[: attributes.count]}
+    names = {
+        b"/".join(filter(None, (each.transport, each.device))).decode()
+        for each in entries[: attributes.count]
+    }
     return ",".join(sorted(names)) or "unknown"
 
 

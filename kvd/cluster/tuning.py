@@ -18,8 +18,13 @@ _ALWAYS = {
     "UCX_WARN_UNUSED_ENV_VARS": "n",  # ucxx sets some for CUDA
     "UCX_LOG_LEVEL": "error",
 }
-_WITH_RDMA = {"UCX_TLS": "^cuda"}  # the pool is host memory, and a CUDA transport would make a context
-_WITHOUT_RDMA = {"UCX_TLS": "tcp", "UCX_RNDV_SCHEME": "am"}  # under am, closing an endpoint stops its writes
+_WITH_RDMA = {
+    "UCX_TLS": "^cuda"
+}  # the pool is host memory, and a CUDA transport would make a context
+_WITHOUT_RDMA = {
+    "UCX_TLS": "tcp",
+    "UCX_RNDV_SCHEME": "am",
+}  # under am, closing an endpoint stops its writes
 
 
 def tune(host: str) -> dict[str, str]:
@@ -34,7 +39,9 @@ def tune(host: str) -> dict[str, str]:
         settings["UCX_NET_DEVICES"] = ",".join([*devices, interface])
     for name, value in settings.items():
         os.environ.setdefault(name, value)
-    return {name: os.environ[name].upper() for name in ("UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE")}
+    return {
+        name: os.environ[name].upper() for name in ("UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE")
+    }
 
 
 def rdma_hardware(root: Path = Path("/")) -> list[str]:
@@ -44,12 +51,16 @@ def rdma_hardware(root: Path = Path("/")) -> list[str]:
         for each in root.glob("sys/class/infiniband/*/device/infiniband_verbs/*")
         if _is_open(root, each)
     }
-    return sorted(f"{device.name}:{port.name}" for device in verbs for port in device.glob("ports/*"))
+    return sorted(
+        f"{device.name}:{port.name}" for device in verbs for port in device.glob("ports/*")
+    )
 
 
 def rdma_devices(root: Path = Path("/")) -> list[str]:
     """The UCX in the wheel can use none."""
-    is_the_wheels = os.environ.get("RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY", "false").lower() == "false"
+    is_the_wheels = (
+        os.environ.get("RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY", "false").lower() == "false"
+    )
     return [] if is_the_wheels else rdma_hardware(root)
 
 

@@ -71,10 +71,14 @@ class Ucx:
             ) from None
         self._lib, self._array = libucxx, arr.Array
         try:
-            self._worker = libucxx.UCXWorker(libucxx.UCXContext({}, (libucxx.Feature.TAG, libucxx.Feature.WAKEUP)))
+            self._worker = libucxx.UCXWorker(
+                libucxx.UCXContext({}, (libucxx.Feature.TAG, libucxx.Feature.WAKEUP))
+            )
             self._worker.init_blocking_progress_mode()
         except libucxx.UCXError as error:
-            raise StartError(f"UCX did not start ({error}); check UCX_NET_DEVICES and UCX_TLS") from None
+            raise StartError(
+                f"UCX did not start ({error}); check UCX_NET_DEVICES and UCX_TLS"
+            ) from None
         self.worker = bytes(self._worker.address)
         self.transports: dict[bytes, str] = {}  # by worker, while it has an endpoint
         self._require_rdma = require_rdma
@@ -92,7 +96,9 @@ class Ucx:
     @property
     def quarantined_bytes(self) -> int:
         failed = [transfer for link in list(self._closing) for transfer in link.transfers]
-        return sum(end - start for transfer in failed for start, end in transfer.spans[transfer.finished :])
+        return sum(
+            end - start for transfer in failed for start, end in transfer.spans[transfer.finished :]
+        )
 
     def start(self, transfer: Transfer) -> None:
         self._command(lambda: self._start(transfer))
@@ -133,7 +139,9 @@ class Ucx:
                     os.eventfd_read(self._wake)
 
     def _progress(self) -> bool:
-        is_long = any(len(each.spans) > _IN_FLIGHT for link in self._busy.values() for each in link.transfers)
+        is_long = any(
+            len(each.spans) > _IN_FLIGHT for link in self._busy.values() for each in link.transfers
+        )
         end = time.monotonic() + _SPIN_SECONDS
         while not self._worker.progress_once():
             if not is_long or self._commands or time.monotonic() > end:
@@ -147,12 +155,18 @@ class Ucx:
         self._fail(worker, "the connection was lost")
         try:
             address = self._lib.UCXAddress.create_from_buffer(worker)
-            link = self._links[worker] = _Link(self._worker.create_endpoint_from_worker_address(address, True))
+            link = self._links[worker] = _Link(
+                self._worker.create_endpoint_from_worker_address(address, True)
+            )
         except self._lib.UCXError as error:
             return f"UCX cannot reach the peer ({error})"
         self.transports[worker] = transport = transports.of_endpoint(link.endpoint.handle)
         if require_rdma and not transports.is_rdma(transport):
-            self._fail(worker, refusal := f"UCX chose {transport}, and require_rdma is set; run `kvd doctor` on both")
+            self._fail(
+                worker,
+                refusal
+                := f"UCX chose {transport}, and require_rdma is set; run `kvd doctor` on both",
+            )
             return refusal
         return None
 
@@ -191,15 +205,25 @@ class Ucx:
     def _is_stalled(self, link: _Link) -> bool:
         """A transfer that the far side has given up stalls alone. One among many may only be waiting its turn."""
         now, patience = time.monotonic(), self._timeout * (1 + len(link.transfers) // _IN_FLIGHT)
-        return now > link.progressed + self._timeout or now > min(each.progressed for each in link.transfers) + patience
+        return (
+            now > link.progressed + self._timeout
+            or now > min(each.progressed for each in link.transfers) + patience
+        )
 
     def _advance_transfer(self, link: _Link, transfer: Transfer) -> None:
         posted = transfer.posted
         while transfer.finished < len(transfer.spans):
-            while len(posted) < _IN_FLIGHT and (number := transfer.finished + len(posted)) < len(transfer.spans):
+            while len(posted) < _IN_FLIGHT and (number := transfer.finished + len(posted)) < len(
+                transfer.spans
+            ):
                 start, end = transfer.spans[number]
                 post = link.endpoint.tag_recv if transfer.landed else link.endpoint.tag_send
-                posted.append(post(self._array(transfer.memory[start:end]), self._lib.UCXXTag(transfer.tag + number)))
+                posted.append(
+                    post(
+                        self._array(transfer.memory[start:end]),
+                        self._lib.UCXXTag(transfer.tag + number),
+                    )
+                )
             if not posted[0].completed:
                 return
             posted.popleft().check_error()
@@ -220,7 +244,9 @@ class Ucx:
             self._report(transfer.error, why)
         self._closing.append(link)
         # The close is forced, and waits for no peer. Were it to hang, so would every other transfer.
-        (deadline := threading.Timer(_LONGEST_CLOSE, die, ["UCX hangs in closing an endpoint"])).start()
+        (
+            deadline := threading.Timer(_LONGEST_CLOSE, die, ["UCX hangs in closing an endpoint"])
+        ).start()
         try:
             link.endpoint.close_blocking()
         except self._lib.UCXError as error:

@@ -40,13 +40,17 @@ class HostMapping(Mapping):
     def __init__(self, device: "HostDevice", fd: int, nbytes: int) -> None:
         try:
             if not fcntl.fcntl(fd, F_GET_SEALS) & F_SEAL_SHRINK:
-                raise BadRequest("the memory could shrink: seal it with F_SEAL_SHRINK, as SharedMemory does")
+                raise BadRequest(
+                    "the memory could shrink: seal it with F_SEAL_SHRINK, as SharedMemory does"
+                )
             if (size := os.fstat(fd).st_size) < nbytes:
                 raise BadRequest(f"the memory has {size} bytes, not {nbytes}")
             self._mapping = mmap.mmap(fd, nbytes)
             populate(self._mapping, 0, nbytes)
         except OSError as error:
-            raise BadRequest(f"cannot map the memory ({error.strerror}); use SharedMemory") from None
+            raise BadRequest(
+                f"cannot map the memory ({error.strerror}); use SharedMemory"
+            ) from None
         self._device = device
         self.view = memoryview(self._mapping)
 
@@ -80,7 +84,9 @@ class HostDevice:
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count()
         self._jobs: queue.PriorityQueue[_Job] = queue.PriorityQueue()
-        self._threads = min(_MOST_THREADS, len(os.sched_getaffinity(0))) if COPIER == "native" else 1
+        self._threads = (
+            min(_MOST_THREADS, len(os.sched_getaffinity(0))) if COPIER == "native" else 1
+        )
         self._helpers = ThreadPoolExecutor(_MOST_THREADS - 1, "kvd-copy")
         threading.Thread(target=self._run, name="kvd-copy", daemon=True).start()
 
@@ -92,7 +98,11 @@ class HostDevice:
     ) -> asyncio.Future[None]:
         future: asyncio.Future[None] = self._loop.create_future()
         work = batches(descriptors, _BATCH_BYTES)
-        self._jobs.put(_Job(2 * direction + (not urgent), next(self._numbers), direction, mapping, work, future))
+        self._jobs.put(
+            _Job(
+                2 * direction + (not urgent), next(self._numbers), direction, mapping, work, future
+            )
+        )
         return future
 
     def hurry(self, mapping: HostMapping) -> None:
@@ -113,18 +123,24 @@ class HostDevice:
                 else:
                     self._loop.call_soon_threadsafe(job.future.set_result, None)
             except (TransferFailed, ValueError) as error:
-                self._loop.call_soon_threadsafe(job.future.set_exception, TransferFailed(str(error)))
+                self._loop.call_soon_threadsafe(
+                    job.future.set_exception, TransferFailed(str(error))
+                )
 
     def _advance(self, job: _Job) -> bool:
         """Runs one batch. False when none was left."""
         if (batch := next(job.batches, None)) is None:
             return False
         job.mapping.check()
-        target, source = (job.mapping.view, self._pool.view)[:: 1 if job.direction is Direction.LOAD else -1]
+        target, source = (job.mapping.view, self._pool.view)[
+            :: 1 if job.direction is Direction.LOAD else -1
+        ]
         run = partial(copy, target, source)
         shares = max(1, min(self._threads, size_of(batch) // _LEAST_SHARE))
         step = -(-len(batch) // shares)
-        others = [self._helpers.submit(run, batch[at : at + step]) for at in range(step, len(batch), step)]
+        others = [
+            self._helpers.submit(run, batch[at : at + step]) for at in range(step, len(batch), step)
+        ]
         try:
             run(batch[:step])
         finally:

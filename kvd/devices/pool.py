@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 
 
 class Pool:
-    def __init__(self, nbytes: int, mapping: mmap.mmap, start: int = 0, fd: int | None = None) -> None:
+    def __init__(
+        self, nbytes: int, mapping: mmap.mmap, start: int = 0, fd: int | None = None
+    ) -> None:
         """The pool is `nbytes` of `mapping` from `start`. A file's mapping comes with its `fd`."""
         self._mapping = mapping
         self._start = start
@@ -46,7 +48,9 @@ class Pool:
 
     @staticmethod
     def chunks_of(nbytes: int) -> list[tuple[int, int]]:
-        return [(start, min(start + CHUNK_BYTES, nbytes)) for start in range(0, nbytes, CHUNK_BYTES)]
+        return [
+            (start, min(start + CHUNK_BYTES, nbytes)) for start in range(0, nbytes, CHUNK_BYTES)
+        ]
 
     def fault_in(self, abandon: Callable[[], bool] = bool) -> None:
         """A page lands on the NUMA node that first touches it, so the chunks take turns with the nodes.
@@ -60,7 +64,9 @@ class Pool:
             if not abandon():
                 numa.run_on(nodes[number % len(nodes)])
                 populate(self._mapping, self._start + start, end - start)
-                if self._fd is not None:  # on a kernel that cannot populate, a full tmpfs would end in SIGBUS
+                if (
+                    self._fd is not None
+                ):  # on a kernel that cannot populate, a full tmpfs would end in SIGBUS
                     os.posix_fallocate(self._fd, self._start + start, end - start)
 
         try:
@@ -72,7 +78,9 @@ class Pool:
         """Runs `work` on every chunk's number, in parallel. With a large pool that is slow enough to log."""
         total, done = len(self.view), 0
         with ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)))) as threads:
-            for (start, end), _ in zip(self.chunks, threads.map(work, range(len(self.chunks))), strict=True):
+            for (start, end), _ in zip(
+                self.chunks, threads.map(work, range(len(self.chunks))), strict=True
+            ):
                 tenth, done = done * 10 // total, done + end - start
                 if len(self.chunks) > 1 and done * 10 // total > tenth:
                     log.info("%s: %s of %s", doing, format_size(done), format_size(total))
@@ -104,7 +112,11 @@ def lockable_memory() -> int | None:
     """None for no limit."""
     capabilities = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    return None if limit == resource.RLIM_INFINITY or int(capabilities, 16) >> _CAP_IPC_LOCK & 1 else limit
+    return (
+        None
+        if limit == resource.RLIM_INFINITY or int(capabilities, 16) >> _CAP_IPC_LOCK & 1
+        else limit
+    )
 
 
 def _cgroup_rooms(root: Path) -> Iterator[int]:
@@ -113,15 +125,27 @@ def _cgroup_rooms(root: Path) -> Iterator[int]:
         if not controllers:
             mount, limit, usage, prefix = "", "memory.max", "memory.current", ""
         elif "memory" in controllers.split(","):
-            mount, limit, usage, prefix = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+            mount, limit, usage, prefix = (
+                "memory",
+                "memory.limit_in_bytes",
+                "memory.usage_in_bytes",
+                "total_",
+            )
         else:
             continue
         own = Path(name.lstrip("/"))
         for group in (root / "sys/fs/cgroup" / mount / level for level in (own, *own.parents)):
             with suppress(OSError, ValueError):  # not mounted here, or "max"
                 stat = _numbers(group / "memory.stat")
-                reclaimable = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
-                yield max(0, int((group / limit).read_text()) - int((group / usage).read_text()) + reclaimable)
+                reclaimable = stat.get(f"{prefix}inactive_file", 0) + stat.get(
+                    f"{prefix}active_file", 0
+                )
+                yield max(
+                    0,
+                    int((group / limit).read_text())
+                    - int((group / usage).read_text())
+                    + reclaimable,
+                )
 
 
 def _numbers(path: Path) -> dict[str, int]:

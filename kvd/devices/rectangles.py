@@ -39,10 +39,14 @@ class Share:
             first_cell += layout.total_layers * layout.total_heads
             first_byte += layout.total_layers * layout.total_heads * layout.head_bytes
         self.block = np.array(stores, np.int64)  # the descriptors that store block 0 at offset 0
-        self._loads = self.block[:, [DESTINATION, SOURCE, WIDTH, ROWS, DESTINATION_PITCH, SOURCE_PITCH]]
+        self._loads = self.block[
+            :, [DESTINATION, SOURCE, WIDTH, ROWS, DESTINATION_PITCH, SOURCE_PITCH]
+        ]
         self._block_strides = np.array(block_strides, np.int64)
 
-    def descriptors(self, direction: Direction, block_ids: NDArray[np.int64], slots: NDArray[np.int64]) -> Descriptors:
+    def descriptors(
+        self, direction: Direction, block_ids: NDArray[np.int64], slots: NDArray[np.int64]
+    ) -> Descriptors:
         """For copies between the engine's `block_ids` and the entries at the pool offsets `slots`."""
         loading = direction is Direction.LOAD
         result = np.empty((len(slots), len(self.block), 6), np.int64)
@@ -70,5 +74,15 @@ def _rectangles(layout: Layout, first_byte: int) -> Iterator[tuple[int, ...]]:
     corner = first_byte + layout.first_layer * layer_bytes + layout.first_head * layout.head_bytes
     together = layout.heads if layout.head_stride == layout.head_bytes else 1
     for head in range(0, layout.heads if layout.layers else 0, together):
-        source, destination = layout.offset + head * layout.head_stride, corner + head * layout.head_bytes
-        yield source, destination, together * layout.head_bytes, layout.layers, layout.layer_stride, layer_bytes
+        source, destination = (
+            layout.offset + head * layout.head_stride,
+            corner + head * layout.head_bytes,
+        )
+        yield (
+            source,
+            destination,
+            together * layout.head_bytes,
+            layout.layers,
+            layout.layer_stride,
+            layer_bytes,
+        )

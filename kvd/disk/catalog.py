@@ -37,7 +37,9 @@ class Catalog:
     def __init__(self) -> None:
         self.segments: dict[int, Segment] = {}  # oldest first
         self.places: dict[Namespace, dict[bytes, int]] = {}
-        self.listeners: list[Callable[[Namespace, Iterable[bytes]], None]] = []  # to keys that come and go
+        self.listeners: list[
+            Callable[[Namespace, Iterable[bytes]], None]
+        ] = []  # to keys that come and go
 
     def __len__(self) -> int:
         return sum(map(len, self.places.values()))
@@ -47,7 +49,9 @@ class Catalog:
         return sum(each.nbytes for each in self.segments.values())
 
     def find(self, namespace: Namespace, hashes: Sequence[bytes]) -> Ints:
-        return np.fromiter(map(self.places.get(namespace, {}).get, hashes, repeat(0)), np.int64, len(hashes))
+        return np.fromiter(
+            map(self.places.get(namespace, {}).get, hashes, repeat(0)), np.int64, len(hashes)
+        )
 
     def locate(self, place: int) -> tuple[Segment, int, int]:
         """The segment, the offset in it and the checksum."""
@@ -64,7 +68,8 @@ class Catalog:
         stride, cut_off = padded(batch.namespace.entry_bytes), 0
         for number, entry in enumerate(batch.entries):
             if entry and (
-                batch.offset + (number + 1) * stride > segment.block_bytes or len(segment.offsets) >> ROW_BITS
+                batch.offset + (number + 1) * stride > segment.block_bytes
+                or len(segment.offsets) >> ROW_BITS
             ):
                 cut_off += 1
             elif entry:

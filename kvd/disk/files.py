@@ -58,7 +58,9 @@ class Directory:
                 self.path,
                 max(newer),
             )
-        return sorted({Name(int(each[2]), int(each[3], 16)) for each in found if int(each[1]) == VERSION})
+        return sorted(
+            {Name(int(each[2]), int(each[3], 16)) for each in found if int(each[1]) == VERSION}
+        )
 
     def sizes(self, name: Name) -> tuple[int, int]:
         blocks, index = (self._path(name, kind).stat().st_size for kind in ("blocks", "index"))
@@ -67,7 +69,9 @@ class Directory:
     def create(self, name: Name) -> None:
         try:
             for kind in ("blocks", "index"):
-                os.close(os.open(self._path(name, kind), os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+                os.close(
+                    os.open(self._path(name, kind), os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600)
+                )
             os.fsync(self._fd)
         except OSError:
             self.remove(name)
@@ -103,7 +107,9 @@ class Directory:
 
     def replace_index(self, name: Name, batches: list[records.Batch]) -> None:
         with self._open(name, "draft", os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
-            _write(fd, [memoryview(b"".join(records.encode(each, name.seed) for each in batches))], 0)
+            _write(
+                fd, [memoryview(b"".join(records.encode(each, name.seed) for each in batches))], 0
+            )
         self._path(name, "draft").replace(self._path(name, "index"))
         os.fsync(self._fd)
 
@@ -119,7 +125,9 @@ class Directory:
         fd = os.open(self._path(name, kind), flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
         try:
             if os.fstat(fd).st_uid != os.geteuid():  # who could have put wrong blocks into it
-                raise PermissionError(errno.EPERM, "it belongs to another user", str(self._path(name, kind)))
+                raise PermissionError(
+                    errno.EPERM, "it belongs to another user", str(self._path(name, kind))
+                )
             if kind == "blocks" and self.direct:
                 try:
                     fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
@@ -137,7 +145,10 @@ def _write(fd: int, buffers: Sequence[memoryview], offset: int) -> None:
 
 
 def _transfer(
-    call: Callable[[int, Sequence[memoryview], int], int], fd: int, buffers: Sequence[memoryview], offset: int
+    call: Callable[[int, Sequence[memoryview], int], int],
+    fd: int,
+    buffers: Sequence[memoryview],
+    offset: int,
 ) -> int:
     """One call moves at most 2 GiB, and may move less."""
     left, total = list(filter(len, buffers)), 0

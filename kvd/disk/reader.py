@@ -51,16 +51,22 @@ class Reader:
 
     @property
     def is_stalled(self) -> bool:
-        return bool(self.pending) and time.monotonic() > self._progressed + self._node.settings.disk_timeout
+        return (
+            bool(self.pending)
+            and time.monotonic() > self._progressed + self._node.settings.disk_timeout
+        )
 
     def extend_hit(self, wants: Sequence[Want], found: Sequence[Ints]) -> bool:
         """Starts reading what the disk can add to the hit. False if that is nothing."""
         cache, catalog = self._node.cache, self._disk.catalog
         lacking = [cache.missing(entries) for entries in found]
-        if self.is_stalled or (in_memory := boundary.longest(wants, lacking)) == boundary.whole(wants):
+        if self.is_stalled or (in_memory := boundary.longest(wants, lacking)) == boundary.whole(
+            wants
+        ):
             return False
         lacking = [
-            lacks & (catalog.find(want.namespace, want.hashes) == 0) for lacks, want in zip(lacking, wants, strict=True)
+            lacks & (catalog.find(want.namespace, want.hashes) == 0)
+            for lacks, want in zip(lacking, wants, strict=True)
         ]
         if (tokens := cache.affordable(wants, found, lacking)) <= in_memory:
             return False
@@ -73,7 +79,9 @@ class Reader:
         cache, places = self._node.cache, self._disk.catalog.find(want.namespace, want.hashes)
         here = (places != 0) | ~cache.missing(cache.find(want.namespace, want.hashes))
         useful = (
-            np.flatnonzero(here)[-want.window - 1 :] if want.window else np.flatnonzero(np.logical_and.accumulate(here))
+            np.flatnonzero(here)[-want.window - 1 :]
+            if want.window
+            else np.flatnonzero(np.logical_and.accumulate(here))
         )
         if places.any() and not self.is_stalled:
             self._fetch(want, [want.hashes[number] for number in useful[:most].tolist()])
@@ -81,14 +89,18 @@ class Reader:
     def _fetch(self, want: Want, hashes: list[bytes]) -> None:
         cache, namespace = self._node.cache, want.namespace
         places = self._disk.catalog.find(namespace, hashes)
-        lost = cache.vacant(cache.find(namespace, hashes)) & (places == 0)  # evicted for an earlier group
+        lost = cache.vacant(cache.find(namespace, hashes)) & (
+            places == 0
+        )  # evicted for an earlier group
         reservation = cache.begin_pull(
             namespace, hashes[: lost.argmax()] if lost.any() else hashes, chained=not want.window
         )
         cache.table.on_disk[reservation.entries] = places[reservation.positions] >> ROW_BITS
         stride, pieces = padded(namespace.entry_bytes), list[_Piece]()
         most = min(_PIECE_ENTRIES, max(1, _PIECE_BYTES // stride))
-        for position, entry in zip(reservation.positions.tolist(), reservation.entries.tolist(), strict=True):
+        for position, entry in zip(
+            reservation.positions.tolist(), reservation.entries.tolist(), strict=True
+        ):
             segment, offset, checksum = self._disk.catalog.locate(places.item(position))
             last = pieces[-1] if pieces else None
             if (
@@ -108,19 +120,29 @@ class Reader:
         for piece in pieces:
             piece.segment.reads += 1
             slots = cache.table.offset[piece.entries].tolist()
-            reads.append(self._threads.submit(partial(self._read, piece, slots, namespace.entry_bytes)))
+            reads.append(
+                self._threads.submit(partial(self._read, piece, slots, namespace.entry_bytes))
+            )
             reads[-1].add_done_callback(partial(self._land, namespace, piece))
-        cache.pin(run := Run(namespace, 0, reservation.entries))  # or reads of released hits could take the whole pool
+        cache.pin(
+            run := Run(namespace, 0, reservation.entries)
+        )  # or reads of released hits could take the whole pool
         self._node.spawn(self._see_through(reads, run, reservation.held))
 
-    async def _see_through(self, reads: list[asyncio.Future[list[int]]], run: Run, held: Ints) -> None:
+    async def _see_through(
+        self, reads: list[asyncio.Future[list[int]]], run: Run, held: Ints
+    ) -> None:
         """A read that hangs fails its loads, but keeps its slots until it has ended."""
         left, given_up = set(reads), False
         while left:
-            _, left = await asyncio.wait(left, timeout=None if given_up else self._node.settings.disk_timeout / 4)
+            _, left = await asyncio.wait(
+                left, timeout=None if given_up else self._node.settings.disk_timeout / 4
+            )
             if left and self.is_stalled and not given_up:
                 given_up = True
-                self._disk.trouble("timeout", "a read makes no progress; the disk is left out until it ends")
+                self._disk.trouble(
+                    "timeout", "a read makes no progress; the disk is left out until it ends"
+                )
                 self._drop(run.entries)
         self._node.cache.unpin(run)
         self._node.cache.release(held)
@@ -145,13 +167,19 @@ class Reader:
         actual = [] if error else read.result()
         node.counters.copied("disk_read", len(actual) * namespace.entry_bytes, piece.started)
         if actual != piece.checksums:
-            bad = [number for number, right in enumerate(piece.checksums) if actual[number : number + 1] != [right]]
+            bad = [
+                number
+                for number, right in enumerate(piece.checksums)
+                if actual[number : number + 1] != [right]
+            ]
             if isinstance(error, FileNotFoundError):
                 self._disk.lose(piece.segment)
             catalog.forget(namespace, [piece.hashes[number] for number in bad], piece.segment)
             self._drop(entries[bad])
             kind = "read" if error else "truncated" if len(actual) < len(entries) else "checksum"
-            self._disk.trouble(kind, f"dropped {len(bad)} entries that could not be read back ({error or kind})")
+            self._disk.trouble(
+                kind, f"dropped {len(bad)} entries that could not be read back ({error or kind})"
+            )
         node.cache.arrive(entries, piece.checksums)
         node.announce()
 

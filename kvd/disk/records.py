@@ -21,7 +21,9 @@ class Batch(msgspec.Struct, array_like=True, gc=False):
     epoch: str
     namespace: Namespace
     offset: _Place
-    entries: list[tuple[Hash, Annotated[int, msgspec.Meta(ge=0)]] | None]  # hash and checksum, or None for a gap
+    entries: list[
+        tuple[Hash, Annotated[int, msgspec.Meta(ge=0)]] | None
+    ]  # hash and checksum, or None for a gap
     notes: list[bytes | None] = []  # by entry, if any has one
 
 

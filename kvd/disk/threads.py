@@ -13,7 +13,9 @@ T = TypeVar("T")
 class Threads:
     def __init__(self, name: str, count: int) -> None:
         self._loop = asyncio.get_running_loop()
-        self._work: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]]] = queue.SimpleQueue()
+        self._work: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]]] = (
+            queue.SimpleQueue()
+        )
         for _ in range(count):
             threading.Thread(target=self._run, name=name, daemon=True).start()
 

@@ -58,13 +58,20 @@ class Disk:
             await self.trim(0)
         except OSError as error:
             self.trouble("write", f"cannot remove old files ({error})")
-        log.info("%s has %d entries in %s", self.directory.path, len(self.catalog), format_size(self.catalog.nbytes))
+        log.info(
+            "%s has %d entries in %s",
+            self.directory.path,
+            len(self.catalog),
+            format_size(self.catalog.nbytes),
+        )
         self.node.cache.witnesses.append(self.writer)
         self.writer.sealed(np.flatnonzero(self.node.cache.table.state == State.READY))
 
     def run(self, work: Callable[[], T]) -> asyncio.Future[T]:
         future, timeout = self._thread.submit(work), self.node.settings.disk_timeout
-        timer = asyncio.get_running_loop().call_later(timeout, self.trouble, "timeout", "a write makes no progress")
+        timer = asyncio.get_running_loop().call_later(
+            timeout, self.trouble, "timeout", "a write makes no progress"
+        )
         future.add_done_callback(lambda _: timer.cancel())
         return future
 
@@ -108,7 +115,9 @@ class Disk:
             async with asyncio.timeout(None) as deadline, AsyncExitStack() as stack:
 
                 def step(work: Awaitable[T]) -> Awaitable[T]:
-                    deadline.reschedule(asyncio.get_running_loop().time() + 2 * self.node.settings.disk_timeout)
+                    deadline.reschedule(
+                        asyncio.get_running_loop().time() + 2 * self.node.settings.disk_timeout
+                    )
                     return work
 
                 await step(stack.enter_async_context(self.changing))
@@ -145,7 +154,9 @@ class Disk:
             return True
         segment = self.catalog.segments[name.number] = Segment(name)
         try:
-            segment.block_bytes, segment.index_bytes = await self.run(partial(self.directory.sizes, name))
+            segment.block_bytes, segment.index_bytes = await self.run(
+                partial(self.directory.sizes, name)
+            )
             batches, damaged = await self.run(partial(self.directory.read_index, name))
         except PermissionError as error:
             raise StartError(
@@ -158,11 +169,15 @@ class Disk:
             self.trouble("index", "an index file is torn or damaged; its other records are kept")
         epoch = self.node.settings.cache_epoch
         if sum(self.catalog.add(segment, batch) for batch in batches if batch.epoch == epoch):
-            self.trouble("truncated", "a blocks file has been cut short; what is left of it is kept")
+            self.trouble(
+                "truncated", "a blocks file has been cut short; what is left of it is kept"
+            )
         return bool(segment.keys)
 
     def _rewrite_without(self, segment: Name, name: str) -> None:
         with suppress(FileNotFoundError):
             batches, _ = self.directory.read_index(segment)
-            if len(kept := [each for each in batches if each.namespace.name != name]) < len(batches):
+            if len(kept := [each for each in batches if each.namespace.name != name]) < len(
+                batches
+            ):
                 self.directory.replace_index(segment, kept)

@@ -100,7 +100,9 @@ class Writer(Witness):
         ours = table.space[entries] == table.space[entries[0]]
         table.on_disk[entries[ours & (places != 0)]] = places[ours & (places != 0)] >> ROW_BITS
         stride = padded(namespace.entry_bytes)
-        chosen = np.flatnonzero(ours & (places == 0))[: max(1, min(_BATCH_BYTES, self._segment_bytes) // stride)]
+        chosen = np.flatnonzero(ours & (places == 0))[
+            : max(1, min(_BATCH_BYTES, self._segment_bytes) // stride)
+        ]
         later = np.delete(entries, chosen)
         if len(later := later[table.on_disk[later] == _QUEUED]):
             self._backlog.appendleft((later, table.birth[later]))
@@ -110,7 +112,8 @@ class Writer(Witness):
             return False
         if 2 * stride > self._disk.capacity:
             self._disk.trouble(
-                "write", f"an entry of {format_size(stride)} is over half of disk_size, and is not written"
+                "write",
+                f"an entry of {format_size(stride)} is over half of disk_size, and is not written",
             )
             self._skip(entries)
             return False
@@ -126,21 +129,36 @@ class Writer(Witness):
         return False
 
     async def _write(self, namespace: Namespace, entries: Ints) -> None:
-        disk, table, size, purges = self._disk, self._table, namespace.entry_bytes, self._disk.purges
-        births, offsets, nbytes = table.birth[entries], table.offset[entries].tolist(), len(entries) * padded(size)
+        disk, table, size, purges = (
+            self._disk,
+            self._table,
+            namespace.entry_bytes,
+            self._disk.purges,
+        )
+        births, offsets, nbytes = (
+            table.birth[entries],
+            table.offset[entries].tolist(),
+            len(entries) * padded(size),
+        )
         batch = records.Batch(self._node.settings.cache_epoch, namespace, 1 << 48, [])
-        batch.entries += zip(table.hash[entries].tolist(), table.checksum[entries].tolist(), strict=True)
+        batch.entries += zip(
+            table.hash[entries].tolist(), table.checksum[entries].tolist(), strict=True
+        )
         if any(notes := table.note[entries].tolist()):
             batch.notes = notes
         segment = await self._make_room(nbytes, len(records.encode(batch, 0)))
         batch.offset, segment.block_bytes = segment.block_bytes, segment.block_bytes + nbytes
         self._paid_until = (
-            max(self._paid_until, time.monotonic() - _BURST_SECONDS) + nbytes / self._node.settings.disk_write_rate
+            max(self._paid_until, time.monotonic() - _BURST_SECONDS)
+            + nbytes / self._node.settings.disk_write_rate
         )
         start = time.monotonic()
         await disk.run(partial(self._write_blocks, segment.name, batch.offset, offsets, size))
         intact = np.isin(entries, self._alive(entries, births))
-        batch.entries = [each if is_intact else None for each, is_intact in zip(batch.entries, intact, strict=True)]
+        batch.entries = [
+            each if is_intact else None
+            for each, is_intact in zip(batch.entries, intact, strict=True)
+        ]
         data = records.encode(batch, segment.name.seed)
         segment.index_bytes += len(data)
         await disk.run(partial(disk.directory.append_index, segment.name, data))
@@ -185,7 +203,11 @@ class Writer(Witness):
         with suppress(OSError):
             if segment and (not segment.keys or isinstance(error, FileNotFoundError)):
                 await disk.remove(segment)
-            if error.errno in (errno.ENOSPC, errno.EDQUOT) and self._may_free and len(disk.catalog.segments) > 1:
+            if (
+                error.errno in (errno.ENOSPC, errno.EDQUOT)
+                and self._may_free
+                and len(disk.catalog.segments) > 1
+            ):
                 self._may_free = False
                 await disk.remove(next(iter(disk.catalog.segments.values())))
 
@@ -203,7 +225,9 @@ class Writer(Witness):
         return np.concatenate(taken)
 
     def _alive(self, entries: Ints, births: Ints) -> Ints:
-        alive: Ints = entries[(self._table.birth[entries] == births) & (self._table.state[entries] == State.READY)]
+        alive: Ints = entries[
+            (self._table.birth[entries] == births) & (self._table.state[entries] == State.READY)
+        ]
         return alive
 
     def _skip(self, entries: Ints) -> None:

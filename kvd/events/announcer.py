@@ -15,16 +15,22 @@ class Announcer:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._forests: dict[str, dict[bytes, Forest]] = {}  # by namespace name and scope
-        self._changes = Changes(node, lambda namespace: namespace.name in self._forests, self._schedule)
+        self._changes = Changes(
+            node, lambda namespace: namespace.name in self._forests, self._schedule
+        )
         self._scheduled = False
         self._loop = asyncio.get_running_loop()
 
     def wants_tokens(self, wants: Sequence[Want]) -> bool:
-        return bool(self._node.settings.events) or any(want.namespace.name in self._forests for want in wants)
+        return bool(self._node.settings.events) or any(
+            want.namespace.name in self._forests for want in wants
+        )
 
     def is_catching_up(self, name: str) -> bool:
         changes = self._changes
-        return any(each.name == name for each in changes.noted) or any(each.name == name for each, _ in changes.queued)
+        return any(each.name == name for each in changes.noted) or any(
+            each.name == name for each, _ in changes.queued
+        )
 
     def open(self, name: str, scope: bytes, wake: Callable[[], None]) -> Feed:
         if not self._forests:
@@ -59,9 +65,14 @@ class Announcer:
         node, table, (namespace, hashes) = self._node, self._node.cache.table, self._changes.take()
         entries = node.cache.find(namespace, hashes)
         for block_hash, is_ready, data in zip(
-            hashes, (table.state[entries] == State.READY).tolist(), table.note[entries].tolist(), strict=True
+            hashes,
+            (table.state[entries] == State.READY).tolist(),
+            table.note[entries].tolist(),
+            strict=True,
         ):
-            on_disk, disk_note = node.disk.catalog.note_of(namespace, block_hash) if node.disk else (False, None)
+            on_disk, disk_note = (
+                node.disk.catalog.note_of(namespace, block_hash) if node.disk else (False, None)
+            )
             media = 0 if node.paused else is_ready | on_disk << 1
             for forest in self._forests.get(namespace.name, {}).values():
                 forest.set(namespace, block_hash, media, (is_ready and data) or disk_note)

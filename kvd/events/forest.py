@@ -91,7 +91,9 @@ class Feed:
     """It keeps keys and not events, so a listener that never asks costs no more than the blocks it was told of."""
 
     def __init__(self, forest: Forest, wake: Callable[[], None]) -> None:
-        self.stale: dict[Key, None] = dict.fromkeys(key for key, block in forest.blocks.items() if block.loadable)
+        self.stale: dict[Key, None] = dict.fromkeys(
+            key for key, block in forest.blocks.items() if block.loadable
+        )
         self._forest = forest
         self._wake = wake
         self._told: dict[Key, int] = {}
@@ -128,7 +130,9 @@ class Feed:
         told, media = self._told.pop(key, 0), self._forest.media_of(key)
         if media:
             self._told[key] = media
-        for bit, medium in enumerate(MEDIA):  # stores first, so that a block that changes its tier is never gone
+        for bit, medium in enumerate(
+            MEDIA
+        ):  # stores first, so that a block that changes its tier is never gone
             if (media & ~told) >> bit & 1:
                 batch.store(key, medium, self._forest.blocks[key].note)
         for bit, medium in enumerate(MEDIA):
@@ -148,7 +152,10 @@ class _Batch:
         (group, block_hash), note = key, notes.decode(data)
         assert note
         event = self._open.get((group, medium))
-        if not event or (event.block_hashes[-1], event.block_size) != (note.parent, len(note.tokens)):
+        if not event or (event.block_hashes[-1], event.block_size) != (
+            note.parent,
+            len(note.tokens),
+        ):
             about = note.about
             event = self._open[group, medium] = BlockStored(
                 *([], note.parent, [], len(note.tokens), None, medium, about.lora_name, None),
@@ -165,7 +172,9 @@ class _Batch:
 
     def remove(self, key: Key, medium: str) -> None:
         (group, block_hash), last = key, self.events[-1] if self.events else None
-        if not (isinstance(last, BlockRemoved) and (last.group_idx, last.medium) == (group, medium)):
+        if not (
+            isinstance(last, BlockRemoved) and (last.group_idx, last.medium) == (group, medium)
+        ):
             self.events.append(last := BlockRemoved([], medium, group))
         last.block_hashes.append(block_hash)
         self.blocks += 1

@@ -29,7 +29,9 @@ class Publisher:
     def __init__(self, node: Node, announcer: Announcer) -> None:
         self._node = node
         self._announcer = announcer
-        self._context: zmq.Context[Any] = zmq.Context()  # whose I/O thread local clients do not wait for
+        self._context: zmq.Context[Any] = (
+            zmq.Context()
+        )  # whose I/O thread local clients do not wait for
         self._outlets: dict[str | None, Channel] = {}  # by model; None serves the others
         self._has_topics = "{model}" in (node.settings.events_topic or "")
         self._marker = node.settings.run_dir / "events-model"
@@ -57,7 +59,10 @@ class Publisher:
             if stream and (stream.model, stream.namespace) not in engines:
                 stream.follow(model, name)
             elif not stream and None in self._outlets:
-                log.warning("%s has no events; add --events MODEL=ENDPOINT, or put {model} in --events-topic", model)
+                log.warning(
+                    "%s has no events; add --events MODEL=ENDPOINT, or put {model} in --events-topic",
+                    model,
+                )
 
     def describe(self) -> list[dict[str, Any]]:
         return [
@@ -106,7 +111,11 @@ class Publisher:
         return self._outlets[model if model in self._outlets else None]
 
     def _streams_at(self, endpoint: Endpoint) -> list[Stream]:
-        return [each for each in self._streams if self._outlet_of(each.model) is self._outlets[endpoint.model]]
+        return [
+            each
+            for each in self._streams
+            if self._outlet_of(each.model) is self._outlets[endpoint.model]
+        ]
 
     def _add_stream(self, model: str | None) -> Stream:
         def send(frames: list[bytes]) -> None:
@@ -134,7 +143,11 @@ class Publisher:
         for namespace, places in disk.catalog.places.items() if disk else ():
             newest = next(reversed(places))
             found.append(
-                ((0, places[newest]), namespace.name, disk.catalog.note_of(namespace, newest)[1] if disk else None)
+                (
+                    (0, places[newest]),
+                    namespace.name,
+                    disk.catalog.note_of(namespace, newest)[1] if disk else None,
+                )
             )
         for namespace, space in self._node.cache.spaces.items():
             entries = np.fromiter(space.entries.values(), np.int64)
@@ -149,7 +162,9 @@ class Publisher:
         def receive(frames: list[bytes]) -> None:
             if len(frames) == 3 and len(frames[2]) == 8 and len(self._replays) < _MOST_REPLAYS:
                 streams = self._streams_at(endpoint)
-                task = asyncio.create_task(self._replay(channel, frames[0], streams, int.from_bytes(frames[2], "big")))
+                task = asyncio.create_task(
+                    self._replay(channel, frames[0], streams, int.from_bytes(frames[2], "big"))
+                )
                 self._replays.add(task)
                 task.add_done_callback(self._replays.discard)
 
@@ -157,7 +172,9 @@ class Publisher:
         socket.router_mandatory = True
         self._channels.append(channel := Channel(socket, receive))
 
-    async def _replay(self, channel: Channel, client: bytes, streams: list[Stream], start: int) -> None:
+    async def _replay(
+        self, channel: Channel, client: bytes, streams: list[Stream], start: int
+    ) -> None:
         async def send(frames: list[bytes]) -> None:
             while True:
                 try:

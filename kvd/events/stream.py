@@ -25,7 +25,11 @@ _BETWEEN_SNAPSHOTS = 5.0  # that subscribers ask for, since every subscriber get
 
 class Stream:
     def __init__(
-        self, model: str | None, settings: Settings, announcer: Announcer, send: Callable[[list[bytes]], object]
+        self,
+        model: str | None,
+        settings: Settings,
+        announcer: Announcer,
+        send: Callable[[list[bytes]], object],
     ) -> None:
         """A stream with no model yet takes the first that appears."""
         self.model = model

@@ -51,7 +51,9 @@ class PoolFile:
         # A daemon killed before it wrote the header leaves nothing, or one page of zeros.
         blank = self.size in (0, self._page) and not any(os.pread(self.fd, mmap.PAGESIZE, 0))
         if not blank and os.pread(self.fd, len(_MAGIC), 0) != _MAGIC:
-            raise StartError(f"{path} is not a kvd pool file, and was left as it is; choose another --pool-file")
+            raise StartError(
+                f"{path} is not a kvd pool file, and was left as it is; choose another --pool-file"
+            )
         if create:
             os.fchmod(self.fd, 0o600)
 
@@ -136,7 +138,9 @@ def _open_and_lock(path: Path, create: bool) -> int:
         try:
             if create:
                 path.parent.mkdir(0o750, parents=True, exist_ok=True)
-            fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CREAT * create, 0o600)
+            fd = os.open(
+                path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CREAT * create, 0o600
+            )
         except OSError as error:
             why = "it is a symbolic link" if os.path.islink(path) else error.strerror
             raise StartError(
@@ -147,7 +151,9 @@ def _open_and_lock(path: Path, create: bool) -> int:
             if not stat.S_ISREG(found.st_mode):
                 raise StartError(f"{path} is not a regular file; choose another --pool-file")
             if create and found.st_uid != os.geteuid():  # who could put wrong blocks into it
-                raise StartError(f"the pool file {path} belongs to another user; chown it, or choose another")
+                raise StartError(
+                    f"the pool file {path} belongs to another user; chown it, or choose another"
+                )
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

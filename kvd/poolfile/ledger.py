@@ -38,8 +38,13 @@ class Ledger(Witness):
         """Keeps the records of the restored `entries` if they are among `contents`, and else writes them."""
         table, kept = self._index.table, entries[:0]
         if contents:
-            self._names = {space: contents.named_by[namespace] for namespace, space in self._index.spaces.items()}
-            kept = np.concatenate([table.record[entries], [unit for _, unit in self._names.values()]]).astype(np.int64)
+            self._names = {
+                space: contents.named_by[namespace]
+                for namespace, space in self._index.spaces.items()
+            }
+            kept = np.concatenate(
+                [table.record[entries], [unit for _, unit in self._names.values()]]
+            ).astype(np.int64)
         edges = np.zeros(len(self._words) + 1, np.int64)
         edges[kept] += 1
         edges[kept - (records.HEAD.size + self._words[kept, LENGTH]) // -UNIT] -= 1
@@ -58,23 +63,38 @@ class Ledger(Witness):
 
     def sealed(self, entries: Ints) -> None:
         table = self._index.table
-        columns = (table.space, table.hash, table.offset, table.checksum, table.birth, table.used, table.note)
+        columns = (
+            table.space,
+            table.hash,
+            table.offset,
+            table.checksum,
+            table.birth,
+            table.used,
+            table.note,
+        )
         try:
             for entry, space, key, offset, checksum, birth, used, note in zip(
                 entries.tolist(), *(column[entries].tolist() for column in columns), strict=True
             ):
                 parent = table.birth.item(table.parent_of(entry))
                 table.record[entry] = self._write(
-                    EntryRecord(self._number(space), key, offset, checksum, birth, parent, note), used
+                    EntryRecord(self._number(space), key, offset, checksum, birth, parent, note),
+                    used,
                 )
         except OSError as error:
             if not self._full:
-                log.warning("%s cannot grow (%s), so some entries will not survive a restart", self._file.path, error)
+                log.warning(
+                    "%s cannot grow (%s), so some entries will not survive a restart",
+                    self._file.path,
+                    error,
+                )
             self._full = True
 
     def used(self, entries: Ints) -> None:
         table = self._index.table
-        self._words[table.record[entries], USED] = table.used[entries]  # unit 0 takes those with no record
+        self._words[table.record[entries], USED] = table.used[
+            entries
+        ]  # unit 0 takes those with no record
 
     def dropping(self, entries: Ints) -> None:
         table = self._index.table

@@ -69,7 +69,9 @@ def scan(area: memoryview, seed: int) -> Contents:
     sums, lengths = heads[written, _CHECKSUM].view(np.uint64), heads[written, LENGTH]
     names: dict[int, tuple[Namespace, int]] = {}
     records, units, damaged, next_unit = [], [], 0, 0
-    for unit, checksum, length in zip(written.tolist(), sums.tolist(), lengths.tolist(), strict=True):
+    for unit, checksum, length in zip(
+        written.tolist(), sums.tolist(), lengths.tolist(), strict=True
+    ):
         if unit < next_unit:
             continue
         start = unit * UNIT + HEAD.size
@@ -94,16 +96,23 @@ def scan(area: memoryview, seed: int) -> Contents:
 
 
 def _columns(
-    records: list[EntryRecord], units: Ints, heads: NDArray[np.int64], named_by: dict[Namespace, tuple[int, int]]
+    records: list[EntryRecord],
+    units: Ints,
+    heads: NDArray[np.int64],
+    named_by: dict[Namespace, tuple[int, int]],
 ) -> Survivors:
     """Without those whose namespace is lost, and with one entry a key."""
     places = {number: place for place, (number, _) in enumerate(named_by.values())}
     found = np.zeros(len(records), COLUMNS)
     found["space"] = [places.get(each.namespace, -1) for each in records]
-    found["size"] = np.array([*(min(each.entry_bytes, 1 << 62) for each in named_by), 0])[found["space"]]
+    found["size"] = np.array([*(min(each.entry_bytes, 1 << 62) for each in named_by), 0])[
+        found["space"]
+    ]
     found["record"], found["used"] = units, heads[units, USED]
     for name in ("hash", "offset", "checksum", "birth", "parent", "note"):
-        found[name] = np.fromiter([getattr(each, name) for each in records], COLUMNS[name], len(records))
+        found[name] = np.fromiter(
+            [getattr(each, name) for each in records], COLUMNS[name], len(records)
+        )
     found = found[found["space"] >= 0]
     if len(set(found["hash"].tolist())) < len(found):
         keys = zip(found["space"].tolist(), found["hash"].tolist(), strict=True)

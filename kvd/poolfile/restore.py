@@ -23,7 +23,10 @@ def restore(
 ) -> tuple[Pool, Cache]:
     file = PoolFile(path)
     if not file.in_memory:
-        log.warning("%s is not on tmpfs or hugetlbfs: stores will wear its disk, and a GPU cannot pin it", path)
+        log.warning(
+            "%s is not on tmpfs or hugetlbfs: stores will wear its disk, and a GPU cannot pin it",
+            path,
+        )
     require_room(pool_size, file.memory_needed(pool_size))
     try:
         return _restore(file, pool_size, epoch, counters, Cache(Pool.chunks_of(pool_size), policy))
@@ -31,7 +34,9 @@ def restore(
         raise no_memory(pool_size, error) from None
 
 
-def _restore(file: PoolFile, pool_size: int, epoch: str, counters: Counters, cache: Cache) -> tuple[Pool, Cache]:
+def _restore(
+    file: PoolFile, pool_size: int, epoch: str, counters: Counters, cache: Cache
+) -> tuple[Pool, Cache]:
     old = file.read_header(epoch)
     if old:
         file.trim(old)
@@ -46,9 +51,18 @@ def _restore(file: PoolFile, pool_size: int, epoch: str, counters: Counters, cac
             log.warning("dropped %d torn or damaged records of %s", damaged, file.path)
         kept, targets = survivors.fit(found, pool.chunks)
         if old.pool_size != pool_size or not np.array_equal(targets, found["offset"]):
-            _move(kept, targets, memoryview(file.map_blocks(max(old.pool_size, pool_size)))[BLOCKS_AT:])
+            _move(
+                kept,
+                targets,
+                memoryview(file.map_blocks(max(old.pool_size, pool_size)))[BLOCKS_AT:],
+            )
             sizes = format_size(old.pool_size), format_size(pool_size)
-            log.warning("the pool changes from %s to %s, and keeps %d of %d entries", *sizes, len(kept), len(found))
+            log.warning(
+                "the pool changes from %s to %s, and keeps %d of %d entries",
+                *sizes,
+                len(kept),
+                len(found),
+            )
             ledger = contents = None
         log.info("restored %d entries from %s", len(kept), file.path)
     ledger = ledger or Ledger(file, file.begin(pool_size, epoch), cache)
@@ -60,6 +74,8 @@ def _restore(file: PoolFile, pool_size: int, epoch: str, counters: Counters, cac
 def _move(kept: survivors.Survivors, targets: Ints, blocks: memoryview) -> None:
     """A target may be the slot of an entry that still has its record. Its checksum tells, should this be cut off."""
     moving = kept["offset"] != targets
-    for (source, size), target in zip(kept[moving][["offset", "size"]].tolist(), targets[moving].tolist(), strict=True):
+    for (source, size), target in zip(
+        kept[moving][["offset", "size"]].tolist(), targets[moving].tolist(), strict=True
+    ):
         blocks[target : target + size] = blocks[source : source + size]
     kept["offset"] = targets

@@ -24,23 +24,30 @@ class Admin:
     def pause(self, paused: bool) -> wire.Done:
         self._node.paused = paused
         self._announcer.look_again()
-        log.warning("paused: nothing is loaded or stored until `kvd resume`" if paused else "resumed")
+        log.warning(
+            "paused: nothing is loaded or stored until `kvd resume`" if paused else "resumed"
+        )
         try:
             self._marker.touch() if paused else self._marker.unlink(missing_ok=True)
         except OSError as error:
-            raise KvdError(f"done, but a restart will undo it: cannot change {self._marker} ({error})") from None
+            raise KvdError(
+                f"done, but a restart will undo it: cannot change {self._marker} ({error})"
+            ) from None
         return wire.Done()
 
     def purge(self, name: str | None, attached: set[str]) -> Answer:
         if name is not None:
             disk = self._node.disk
             names = attached | {
-                each.name for each in (*self._node.cache.spaces, *(disk.catalog.places if disk else ()))
+                each.name
+                for each in (*self._node.cache.spaces, *(disk.catalog.places if disk else ()))
             }
             names.update(filter(None, disk.unpurged if disk else ()))
             matches = [name] if name in names else [each for each in names if each.startswith(name)]
             if len(matches) != 1:
-                raise BadRequest(f"{len(matches)} namespaces start with {name!r}; `kvd status` lists them")
+                raise BadRequest(
+                    f"{len(matches)} namespaces start with {name!r}; `kvd status` lists them"
+                )
             (name,) = matches
         return self._purge(name)
 

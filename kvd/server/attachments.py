@@ -29,7 +29,9 @@ log = logging.getLogger(__name__)
 
 class Attachments:
     def __init__(self, node: Node, sessions: set[Session]) -> None:
-        self.changed: Callable[[list[tuple[str, str]]], None] | None = None  # with each one's label and namespace
+        self.changed: Callable[[list[tuple[str, str]]], None] | None = (
+            None  # with each one's label and namespace
+        )
         self._sessions = sessions
         self.cuda: CudaDevice | None = None  # from the first attach of GPU memory on
         self._node = node
@@ -38,15 +40,21 @@ class Attachments:
     def __iter__(self) -> Iterator[Attachment]:
         return (each for session in self._sessions for each in session.attachments.values())
 
-    def attach(self, session: Session, request: wire.Attach, fds: list[int]) -> Awaitable[wire.Done]:
+    def attach(
+        self, session: Session, request: wire.Attach, fds: list[int]
+    ) -> Awaitable[wire.Done]:
         """Takes the descriptors out of `fds`, unless it raises."""
         if len(session.attachments) + session.changing >= limits.ATTACHMENTS:
-            raise Overloaded(f"this client has {limits.ATTACHMENTS} attachments, which is the limit; close some")
+            raise Overloaded(
+                f"this client has {limits.ATTACHMENTS} attachments, which is the limit; close some"
+            )
         needed = max(layout.nbytes for layout in as_segments(request.layouts))
         if not needed:
             raise BadRequest("give a Layout with at least one layer")
         if needed > request.memory.nbytes:
-            raise BadRequest(f"the layout needs {needed} bytes, but the memory has {request.memory.nbytes}")
+            raise BadRequest(
+                f"the layout needs {needed} bytes, but the memory has {request.memory.nbytes}"
+            )
         if len(fds) != (expected := _descriptors_of(request.memory)):
             came = f"{len(fds)} of {expected} file descriptors" if fds else "no file descriptor"
             raise Overloaded(f"{came} came with the memory; is the daemon out of descriptors?")
@@ -77,7 +85,10 @@ class Attachments:
 
     async def _attach(self, session: Session, request: wire.Attach, fds: list[int]) -> wire.Done:
         try:
-            namespace, share = Namespace.of(request.name, request.layouts, request.group), Share(request.layouts)
+            namespace, share = (
+                Namespace.of(request.name, request.layouts, request.group),
+                Share(request.layouts),
+            )
             mapping = await self._map(request, share, fds)
             if request.attachment in session.attachments:
                 await mapping.close()
@@ -102,7 +113,10 @@ class Attachments:
         size = format_size(namespace.entry_bytes)
         log.info("pid %d attached %r: %d blocks, entries of %s", session.pid, label, blocks, size)
         if namespace.entry_bytes > self._node.cache.slabs.largest:
-            log.warning("an entry of %r does not fit in the pool, so none is stored; raise --pool-size", label)
+            log.warning(
+                "an entry of %r does not fit in the pool, so none is stored; raise --pool-size",
+                label,
+            )
         return wire.Done()
 
     def _compare_engines(self, replaced: str = "") -> None:

@@ -50,7 +50,9 @@ def serve(settings: Settings, load_again: Callable[[], Settings]) -> None:
     with suppress(AttributeError):  # another C library
         for option in _MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(*option)
-    threading.excepthook = lambda crash: die(f"{crash.thread} failed", crash.exc_value)  # its jobs would hang
+    threading.excepthook = lambda crash: die(
+        f"{crash.thread} failed", crash.exc_value
+    )  # its jobs would hang
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):  # each client takes three descriptors
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -106,10 +108,14 @@ async def _run(settings: Settings, load_again: Callable[[], Settings]) -> None:
         local.attachments.changed = publisher.follow_attached if publisher else None
         running.push_async_callback(local.close)
         http.metrics = metrics.registry(status)
-        running.callback(asyncio.create_task(node.sealer.settle(np.flatnonzero(node.cache.table.suspect))).cancel)
+        running.callback(
+            asyncio.create_task(node.sealer.settle(np.flatnonzero(node.cache.table.suspect))).cancel
+        )
         gc.freeze()  # or every full collection walks all that was imported
         if COPIER == "numpy":
-            log.warning("copying with numpy, which is slower; reinstall kvd with a C compiler present")
+            log.warning(
+                "copying with numpy, which is slower; reinstall kvd with a C compiler present"
+            )
         log.info(
             "kvd %s is ready in %s: a pool of %s, HTTP %s, peers %s",
             *(VERSION, settings.run_dir, format_size(settings.pool_size)),
@@ -130,7 +136,11 @@ async def _drain(node: Node, local: LocalServer, stop: asyncio.Event) -> None:
     """Or a rollout would leave the decoders to compute every prompt that is on its way. A second signal ends it."""
     node.draining, node.grace_ends = True, time.monotonic() + node.settings.grace_time
     if node.counters.count("tickets", "issued"):
-        log.info("stopping: serving %d tickets for up to %g s", node.tickets.pinning, node.settings.grace_time)
+        log.info(
+            "stopping: serving %d tickets for up to %g s",
+            node.tickets.pinning,
+            node.settings.grace_time,
+        )
         stop.clear()
         ends = [asyncio.ensure_future(each) for each in (local.drain(), stop.wait())]
         await asyncio.wait(ends, timeout=node.settings.grace_time, return_when="FIRST_COMPLETED")
@@ -153,6 +163,12 @@ async def _save(node: Node) -> None:
 
 def _open_pool(settings: Settings, counters: Counters) -> tuple[Pool, Cache]:
     if settings.pool_file:
-        return restore(settings.pool_file, settings.pool_size, settings.cache_epoch, counters, settings.eviction)
+        return restore(
+            settings.pool_file,
+            settings.pool_size,
+            settings.cache_epoch,
+            counters,
+            settings.eviction,
+        )
     pool = Pool.anonymous(settings.pool_size)
     return pool, Cache(pool.chunks, settings.eviction)

@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 
 
 class Handoffs:
-    def __init__(self, node: Node, hits: Leases, member: Member | None, announcer: Announcer) -> None:
+    def __init__(
+        self, node: Node, hits: Leases, member: Member | None, announcer: Announcer
+    ) -> None:
         self._announcer = announcer
         self.open_hits = 0
         self._node = node
@@ -37,7 +39,9 @@ class Handoffs:
         node = self._node
         check_groups(request.groups)
         if holder_of(request.ticket) != node.boot:
-            raise BadRequest("the ticket is not of this daemon's run; make it with `tickets.make(client.boot, secret)`")
+            raise BadRequest(
+                "the ticket is not of this daemon's run; make it with `tickets.make(client.boot, secret)`"
+            )
         refusal = "draining" if node.draining else "paused" if node.paused else ""
         if refusal := refusal or node.tickets.issue(request.ticket, request.groups):
             node.counters.add("tickets", label=refusal)
@@ -70,7 +74,11 @@ class Handoffs:
 
     def _peer(self, ticket: str) -> Peer | None:
         holder = holder_of(ticket)
-        return self._member.connected(holder) if self._member and holder and holder != self._node.boot else None
+        return (
+            self._member.connected(holder)
+            if self._member and holder and holder != self._node.boot
+            else None
+        )
 
     async def _pull_from(
         self, member: Member, peer: Peer, request: wire.Pull, lease: Lease, start: float
@@ -79,8 +87,14 @@ class Handoffs:
             peer, request.ticket, request.groups, lambda: self._hits.is_open(request.hit, lease)
         )
         if not self._hits.is_open(request.hit, lease):
-            raise HitExpired("the hit was released, or its lease ran out, before the ticket's holder had answered")
-        return self._miss(request, refusal) if refusal else self._pin(request, lease, start, str(peer.address))
+            raise HitExpired(
+                "the hit was released, or its lease ran out, before the ticket's holder had answered"
+            )
+        return (
+            self._miss(request, refusal)
+            if refusal
+            else self._pin(request, lease, start, str(peer.address))
+        )
 
     def _pin(self, request: wire.Pull, lease: Lease, start: float, peer: str) -> wire.Found:
         """Entries that are still being stored or pulled count: a load waits for them."""
@@ -101,7 +115,9 @@ class Handoffs:
         arriving = cache.note_hit(runs)
         pulled, read = arriving_tokens(cache, runs, tokens)
         wants_tokens = self._announcer.wants_tokens(request.groups)
-        found = wire.Found(tokens, arriving, "", self._hits.seconds, pulled, peer, read, wants_tokens)
+        found = wire.Found(
+            tokens, arriving, "", self._hits.seconds, pulled, peer, read, wants_tokens
+        )
         node.counters.looked_up(runs[0].namespace.name, tokens, found)
         return found
 
@@ -125,4 +141,10 @@ class Handoffs:
         self._hits.release(request.hit)
         self._node.counters.add("handoffs", label=reason)
         log.debug("a hand-off missed: %s", reason)
-        return wire.Found(0, 0, reason, self._hits.seconds, wants_tokens=self._announcer.wants_tokens(request.groups))
+        return wire.Found(
+            0,
+            0,
+            reason,
+            self._hits.seconds,
+            wants_tokens=self._announcer.wants_tokens(request.groups),
+        )

@@ -14,7 +14,11 @@ class Http:
         self.metrics: CollectorRegistry | None = None  # set exactly while the daemon serves
         self.ready = False
         application = web.Application()
-        for path, handler in {"/healthz": self._healthz, "/readyz": self._readyz, "/metrics": self._metrics}.items():
+        for path, handler in {
+            "/healthz": self._healthz,
+            "/readyz": self._readyz,
+            "/metrics": self._metrics,
+        }.items():
             application.router.add_get(path, handler)
         self._runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
 

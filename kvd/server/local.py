@@ -38,13 +38,19 @@ from .watches import Watches
 
 _UNREAD_REQUESTS = 64  # a client; the rest wait in its own memory
 _requests: Decoder[tuple[int, wire.Request]] = Decoder(tuple[wire.Id, wire.Request])
-_lifeline_requests: Decoder[tuple[int, wire.LifelineRequest]] = Decoder(tuple[wire.Id, wire.LifelineRequest])
+_lifeline_requests: Decoder[tuple[int, wire.LifelineRequest]] = Decoder(
+    tuple[wire.Id, wire.LifelineRequest]
+)
 log = logging.getLogger(__name__)
 
 
 class LocalServer:
     def __init__(
-        self, node: Node, member: Member | None, announcer: Announcer, status: Callable[[], dict[str, Any]]
+        self,
+        node: Node,
+        member: Member | None,
+        announcer: Announcer,
+        status: Callable[[], dict[str, Any]],
     ) -> None:
         self.sessions: set[Session] = set()
         self.hits = Leases(node, node.settings.pin_timeout)
@@ -64,7 +70,9 @@ class LocalServer:
         router = node.zmq.socket(zmq.ROUTER)
         router.router_mandatory = router.router_handover = True
         router.sndhwm, router.rcvhwm = limits.UNREAD_REPLIES, _UNREAD_REQUESTS
-        router.maxmsgsize = 2 * wire.MAX_MESSAGE  # ZMQ hangs up without a word, so leave room for a refusal
+        router.maxmsgsize = (
+            2 * wire.MAX_MESSAGE
+        )  # ZMQ hangs up without a word, so leave room for a refusal
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
         with private_sockets():
             router.bind(f"ipc://{node.settings.run_dir / paths.REQUESTS}")
@@ -105,14 +113,20 @@ class LocalServer:
                 log.info("pid %d takes no more replies, so its session ends", session.pid)
                 self._end(session)
 
-        answer(self._node, frames[1:], _requests, lambda request: self._handle(session, request), send)
+        answer(
+            self._node, frames[1:], _requests, lambda request: self._handle(session, request), send
+        )
 
     def _handle(self, session: Session | None, request: wire.Request) -> Answer:
         if not session:
             # This also stops ZMQ, which reconnects by itself, from replaying a job to the next daemon.
-            raise Unavailable("the daemon does not know this client: it has restarted, or is stopping")
+            raise Unavailable(
+                "the daemon does not know this client: it has restarted, or is stopping"
+            )
         if session.attaching:
-            raise Overloaded("too many requests wait behind this client's attach; wait for it to end")
+            raise Overloaded(
+                "too many requests wait behind this client's attach; wait for it to end"
+            )
         match request:
             case wire.Lookup():
                 return self._lookups.lookup(session, request)
@@ -133,7 +147,9 @@ class LocalServer:
             case wire.Release():
                 self.hits.release(request.hit)
             case wire.Detach():
-                return self.attachments.detach(session, request.attachment, returning=request.returning)
+                return self.attachments.detach(
+                    session, request.attachment, returning=request.returning
+                )
             case wire.Describe():
                 session.description = request
             case wire.Status():
@@ -143,7 +159,9 @@ class LocalServer:
             case wire.Pause():
                 return self.admin.pause(request.paused)
             case wire.Purge():
-                return self.admin.purge(request.namespace, {each.namespace.name for each in self.attachments})
+                return self.admin.purge(
+                    request.namespace, {each.namespace.name for each in self.attachments}
+                )
             case wire.Measure():
                 if not self._member:
                     raise BadRequest("this daemon has no peers; start it with --listen")
@@ -179,7 +197,9 @@ class LocalServer:
                 self._loop.call_later(1, self._listen)
             return False
         lifeline.setblocking(False)
-        pid, _, _ = struct.unpack("3i", lifeline.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        pid, _, _ = struct.unpack(
+            "3i", lifeline.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        )
         self.sessions.add(session := Session(lifeline, pid))
         self._loop.add_reader(lifeline, self._on_lifeline, session)
         session.deadline = self._loop.call_later(limits.SECONDS_FOR_HELLO, self._end, session)
@@ -188,7 +208,9 @@ class LocalServer:
     def _on_lifeline(self, session: Session) -> bool:
         """False if there was nothing to read."""
         try:
-            data, fds, _, _ = socket.recv_fds(session.lifeline, wire.MAX_LIFELINE_MESSAGE, wire.MAX_ALLOCATIONS)
+            data, fds, _, _ = socket.recv_fds(
+                session.lifeline, wire.MAX_LIFELINE_MESSAGE, wire.MAX_ALLOCATIONS
+            )
         except BlockingIOError:
             return False
         except ConnectionError:
@@ -251,6 +273,8 @@ class LocalServer:
         await self.attachments.detach_all(session)
         with suppress(OSError), session.lifeline:
             if session.routing_id:
-                session.lifeline.send(self._encoder.encode((0, self._node.boot, wire.Goodbye())), socket.MSG_NOSIGNAL)
+                session.lifeline.send(
+                    self._encoder.encode((0, self._node.boot, wire.Goodbye())), socket.MSG_NOSIGNAL
+                )
         self.sessions.remove(session)
         self._node.announce()

@@ -20,7 +20,9 @@ from .session import Session
 
 
 class Lookups:
-    def __init__(self, node: Node, hits: Leases, member: Member | None, announcer: Announcer) -> None:
+    def __init__(
+        self, node: Node, hits: Leases, member: Member | None, announcer: Announcer
+    ) -> None:
         self._announcer = announcer
         self._node = node
         self._hits = hits
@@ -39,12 +41,20 @@ class Lookups:
                 return self._with_peers(self._member, request, lease, start)
         return self._report(request, start, self._pin(request, lease, found))
 
-    async def _with_peers(self, member: Member, request: wire.Lookup, lease: Lease, start: float) -> wire.Found:
-        reason, peer = await member.fetch(request.groups, lambda: self._hits.is_open(request.hit, lease))
+    async def _with_peers(
+        self, member: Member, request: wire.Lookup, lease: Lease, start: float
+    ) -> wire.Found:
+        reason, peer = await member.fetch(
+            request.groups, lambda: self._hits.is_open(request.hit, lease)
+        )
         if not self._hits.is_open(request.hit, lease):
-            raise HitExpired("the hit was released, or its lease ran out, before the peers had answered")
+            raise HitExpired(
+                "the hit was released, or its lease ran out, before the peers had answered"
+            )
         self._hits.renew(request.hit)
-        return self._report(request, start, self._pin(request, lease, self._find(request), reason, peer))
+        return self._report(
+            request, start, self._pin(request, lease, self._find(request), reason, peer)
+        )
 
     def _find(self, request: wire.Lookup) -> list[Ints]:
         """With what the disk can add to the hit on its way."""
@@ -55,18 +65,31 @@ class Lookups:
         return found
 
     def _pin(
-        self, request: wire.Lookup, lease: Lease, found: list[Ints], peers_reason: str = "", peer: str = ""
+        self,
+        request: wire.Lookup,
+        lease: Lease,
+        found: list[Ints],
+        peers_reason: str = "",
+        peer: str = "",
     ) -> wire.Found:
         match = self._node.cache.match(request.groups, found)
         lease.runs = match.runs
         if not match.tokens:
             self._hits.release(request.hit)
         reason = (peers_reason or match.reason) if match.reason == "absent" else match.reason
-        pulled, read = arriving_tokens(self._node.cache, match.runs, match.tokens) if match.arriving else (0, 0)
-        return wire.Found(match.tokens, match.arriving, reason, self._hits.seconds, pulled, peer, read)
+        pulled, read = (
+            arriving_tokens(self._node.cache, match.runs, match.tokens)
+            if match.arriving
+            else (0, 0)
+        )
+        return wire.Found(
+            match.tokens, match.arriving, reason, self._hits.seconds, pulled, peer, read
+        )
 
     def _report(self, request: wire.Lookup, start: float, found: wire.Found) -> wire.Found:
-        self._node.counters.looked_up(request.groups[0].namespace.name, boundary.whole(request.groups), found)
+        self._node.counters.looked_up(
+            request.groups[0].namespace.name, boundary.whole(request.groups), found
+        )
         self._node.counters.observe("lookup_seconds", time.monotonic() - start)
         return replace(found, wants_tokens=self._announcer.wants_tokens(request.groups))
 
@@ -75,7 +98,9 @@ def check_groups(wants: list[wire.Want]) -> None:
     for want in wants:
         require_distinct(want.hashes, "the hashes of a lookup")
     if len(wants) > 1:  # a load finds its group by its memory's namespace
-        require_distinct([want.namespace.salted(b"") for want in wants], "the groups' namespaces, salt aside,")
+        require_distinct(
+            [want.namespace.salted(b"") for want in wants], "the groups' namespaces, salt aside,"
+        )
 
 
 def open_hit(hits: Leases, session: Session, request: wire.Lookup | wire.Pull) -> Lease:

@@ -25,7 +25,11 @@ log = logging.getLogger(__name__)
 
 
 async def follow(
-    asked: asyncio.Event, load: Callable[[], Settings], node: Node, member: Member | None, admin: Admin
+    asked: asyncio.Event,
+    load: Callable[[], Settings],
+    node: Node,
+    member: Member | None,
+    admin: Admin,
 ) -> None:
     while await asked.wait():
         asked.clear()
@@ -38,7 +42,11 @@ async def follow(
 
 
 async def _reload(new: Settings, node: Node, member: Member | None, admin: Admin) -> None:
-    secrets = await asyncio.to_thread(read_secrets, new.secret_file) if member and new.secret_file else None
+    secrets = (
+        await asyncio.to_thread(read_secrets, new.secret_file)
+        if member and new.secret_file
+        else None
+    )
     if member and not secrets:
         raise StartError("a daemon with peers needs its secret_file")
     changed = [name for name in OPTIONS if getattr(new, name) != getattr(node.settings, name)]
@@ -51,9 +59,13 @@ async def _reload(new: Settings, node: Node, member: Member | None, admin: Admin
     node.settings = replace(node.settings, **{name: getattr(new, name) for name in _RELOADED})
     if member and secrets:
         member.reload(secrets, new_epoch=new_epoch)
-    applied, left = ([name for name in changed if (name in _RELOADED) == wanted] for wanted in (True, False))
+    applied, left = (
+        [name for name in changed if (name in _RELOADED) == wanted] for wanted in (True, False)
+    )
     rest = f"; {', '.join(left)} can change only with a restart" if left else ""
-    log.warning("reloaded: %s%s", ", ".join(applied + ["the secret"] * bool(secrets)) or "nothing", rest)
+    log.warning(
+        "reloaded: %s%s", ", ".join(applied + ["the secret"] * bool(secrets)) or "nothing", rest
+    )
     logs.set_level(new)
 
 

@@ -18,7 +18,9 @@ def claim(run_dir: Path) -> Iterator[None]:
     """The kernel drops the lock when its holder dies, so a killed daemon never blocks the next one."""
     sockets = [run_dir / paths.LIFELINE, run_dir / paths.REQUESTS]
     if max(len(bytes(path)) for path in sockets) > _LONGEST_SOCKET_PATH:
-        raise StartError(f"the run directory {run_dir} is too long for a Unix socket; choose a shorter --run-dir")
+        raise StartError(
+            f"the run directory {run_dir} is too long for a Unix socket; choose a shorter --run-dir"
+        )
     try:
         run_dir.mkdir(0o750, parents=True, exist_ok=True)
         lock = os.open(run_dir / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o660)
@@ -50,4 +52,6 @@ def _remove(sockets: list[Path]) -> None:
         if path.is_socket():
             path.unlink()
         elif os.path.lexists(path):
-            raise StartError(f"{path} is in the way and is not a socket; move it, or choose another --run-dir")
+            raise StartError(
+                f"{path} is in the way and is not a socket; move it, or choose another --run-dir"
+            )

@@ -23,11 +23,15 @@ _FACTORS = (0.5, 1, 2, 4, 8)
 
 def describe(node: Node, local: LocalServer, member: Member | None) -> dict[str, Any]:
     cache = node.cache
-    attached = [(session, each) for session in local.sessions for each in session.attachments.values()]
+    attached = [
+        (session, each) for session in local.sessions for each in session.attachments.values()
+    ]
     entries: Counter[str] = Counter()
     for space in cache.spaces.values():
         entries[space.namespace.name] += len(space.entries)
-    entries.update(dict.fromkeys((each.name for each in node.disk.catalog.places) if node.disk else (), 0))
+    entries.update(
+        dict.fromkeys((each.name for each in node.disk.catalog.places) if node.disk else (), 0)
+    )
     return {
         "version": VERSION,
         "protocol": NEWEST_VERSION,
@@ -44,16 +48,26 @@ def describe(node: Node, local: LocalServer, member: Member | None) -> dict[str,
             "used_bytes": cache.slabs.used,
             "pinned_bytes": cache.pinned_bytes,
             "entries": entries.total(),
-            "unsealed": node.sealer.behind + (len(cache.unrecorded()) if node.settings.pool_file else 0),
-            "unverified": int(np.count_nonzero(cache.table.suspect & (cache.table.state == State.READY))),
+            "unsealed": node.sealer.behind
+            + (len(cache.unrecorded()) if node.settings.pool_file else 0),
+            "unverified": int(
+                np.count_nonzero(cache.table.suspect & (cache.table.state == State.READY))
+            ),
             "quarantined_bytes": member.quarantined_bytes if member else 0,
             "evictions": cache.evictions,
         },
-        "namespaces": [{"name": name, "entries": count} for name, count in entries.most_common(_MOST_NAMESPACES)],
+        "namespaces": [
+            {"name": name, "entries": count}
+            for name, count in entries.most_common(_MOST_NAMESPACES)
+        ],
         "disk": node.disk and node.disk.describe(),
         "eviction": node.settings.eviction,
         "capacity_curve": [
-            {"pool_bytes": int(factor * cache.slabs.capacity), "factor": factor, "hit_rate": round(rate, 4)}
+            {
+                "pool_bytes": int(factor * cache.slabs.capacity),
+                "factor": factor,
+                "hit_rate": round(rate, 4),
+            }
             for factor, rate in zip(_FACTORS, cache.hit_rates(_FACTORS) or (), strict=False)
         ],
         "clients": len(local.sessions),
@@ -73,11 +87,19 @@ def describe(node: Node, local: LocalServer, member: Member | None) -> dict[str,
             }
             for session, each in attached
         ],
-        "engines": [_engine(session.pid, session.description) for session in local.sessions if session.description],
+        "engines": [
+            _engine(session.pid, session.description)
+            for session in local.sessions
+            if session.description
+        ],
         "cannot_share": node.identities.conflicts(),
         "tickets": node.tickets.pinning,
         "draining": node.draining,
-        "limits": {"memory": available_memory(), "memlock": lockable_memory(), "rdma": rdma_devices()},
+        "limits": {
+            "memory": available_memory(),
+            "memlock": lockable_memory(),
+            "rdma": rdma_devices(),
+        },
         "gpus": local.attachments.cuda.describe() if local.attachments.cuda else [],
         **(member.describe() if member else {"peers": [], "directory": None}),
         **node.counters.snapshot(),

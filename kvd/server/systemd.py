@@ -21,6 +21,10 @@ def notify(message: str) -> None:
 async def feed_watchdog() -> None:
     """From the event loop, so that it starves when that is stuck."""
     microseconds, own = os.environ.get("WATCHDOG_USEC", ""), str(os.getpid())
-    while microseconds.isdecimal() and int(microseconds) and os.environ.get("WATCHDOG_PID", own) == own:
+    while (
+        microseconds.isdecimal()
+        and int(microseconds)
+        and os.environ.get("WATCHDOG_PID", own) == own
+    ):
         notify("WATCHDOG=1")
         await asyncio.sleep(int(microseconds) / 1e6 / 4)

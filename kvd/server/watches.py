@@ -31,15 +31,24 @@ class Watches:
 
     def watch(self, session: Session, request: wire.Watch) -> Answer:
         watch = self._watches.get(session)
-        if not watch or request.fresh or (watch.namespace, watch.scope) != (request.namespace, request.scope):
+        if (
+            not watch
+            or request.fresh
+            or (watch.namespace, watch.scope) != (request.namespace, request.scope)
+        ):
             wake = asyncio.Event()
             watch = _Watch(
-                request.namespace, request.scope, self._announcer.open(request.namespace, request.scope, wake.set), wake
+                request.namespace,
+                request.scope,
+                self._announcer.open(request.namespace, request.scope, wake.set),
+                wake,
             )
             self.end(session)
             self._watches[session] = watch
         if watch.waiting:
-            raise BadRequest("this client is watching already; wait for the answer, or ask for a fresh watch")
+            raise BadRequest(
+                "this client is watching already; wait for the answer, or ask for a fresh watch"
+            )
         watch.waiting = True
         return self._next(session, watch)
 

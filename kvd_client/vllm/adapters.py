@@ -28,7 +28,9 @@ class _OnDisk(NamedTuple):
 class LoadedAdapters:
     def __init__(self, config: Any, worker: Any) -> None:
         lora = config.lora_config
-        self._settings = repr([getattr(lora, name, None) for name in ("lora_dtype", "target_modules")])
+        self._settings = repr(
+            [getattr(lora, name, None) for name in ("lora_dtype", "target_modules")]
+        )
         if unusual := settings.changed(config, settings.OF_ADAPTERS):
             self._settings += repr(unusual)
         self._on_disk: dict[str, _OnDisk] = {}
@@ -67,11 +69,16 @@ class LoadedAdapters:
     def _read(self, lora_request: Any, read: Callable[[], Any]) -> Any:
         before = _stamps(_directory(lora_request))
         adapter = read()
-        salt = self._salt_of_files(lora_request) if engine.is_read_from_files(lora_request) else None
+        salt = (
+            self._salt_of_files(lora_request) if engine.is_read_from_files(lora_request) else None
+        )
         # An adapter from the hub has no files until that read has fetched them.
         is_fetched = not before and hub.commit_of(_directory(lora_request))
         if before != _stamps(_directory(lora_request)) and not is_fetched:
-            self._log.warning("kvd does not cache the adapter %r: it changed as it was read", lora_request.lora_name)
+            self._log.warning(
+                "kvd does not cache the adapter %r: it changed as it was read",
+                lora_request.lora_name,
+            )
             salt = None
         self._in_memory[lora_request.lora_int_id] = salt
         key = adapter_key(lora_request)
@@ -84,7 +91,9 @@ class LoadedAdapters:
         stamps = _stamps(directory)
         known = self._on_disk.get(lora_request.lora_path)
         if not known or known.stamps != stamps:
-            known = self._on_disk[lora_request.lora_path] = _OnDisk(stamps, self._digest(lora_request, directory))
+            known = self._on_disk[lora_request.lora_path] = _OnDisk(
+                stamps, self._digest(lora_request, directory)
+            )
         if known.salt and lora_request.is_3d_lora_weight:
             return known.salt + b"3d"
         return known.salt
@@ -94,9 +103,13 @@ class LoadedAdapters:
             tensors = weights.digest_files(directory)
             if not tensors:
                 raise ValueError(f"there are no weights in {directory}")
-            return hashlib.sha256(f"{tensors} {self._settings}".encode() + (directory / _CONFIG).read_bytes()).digest()
+            return hashlib.sha256(
+                f"{tensors} {self._settings}".encode() + (directory / _CONFIG).read_bytes()
+            ).digest()
         except weights.UNREADABLE as error:
-            self._log.warning("kvd does not cache the adapter %r: %s", lora_request.lora_name, error)
+            self._log.warning(
+                "kvd does not cache the adapter %r: %s", lora_request.lora_name, error
+            )
             return None
 
 
@@ -109,4 +122,6 @@ def _stamps(directory: Path) -> _Stamps:
         found = {path.name: path.stat() for path in files.visible(directory, "adapter_*")}
     except OSError:
         return []
-    return [(name, status.st_ino, status.st_size, status.st_ctime_ns) for name, status in found.items()]
+    return [
+        (name, status.st_ino, status.st_size, status.st_ctime_ns) for name, status in found.items()
+    ]

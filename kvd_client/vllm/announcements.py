@@ -33,10 +33,14 @@ def describe(part: StorePart, request: Any, block_tokens: int, about: About) -> 
 class Announcements:
     def __init__(self, client: Client, block_pool: Any) -> None:
         self._client = client
-        self._told: dict[tuple[int | None, str, bytes], None] = {}  # group, medium and hash, parents first
+        self._told: dict[
+            tuple[int | None, str, bytes], None
+        ] = {}  # group, medium and hash, parents first
         self._watch: Future[Changes] | None = None  # None while what was told is being withdrawn
         self._watched: tuple[int | None, str] = None, ""  # boot id and namespace
-        self._promised_until = float("inf")  # until the first step, however long the engine takes to start
+        self._promised_until = float(
+            "inf"
+        )  # until the first step, however long the engine takes to start
         self._linger_until = self._stepped = 0.0
         compat.after_local_reset(block_pool, self._start_over)
 
@@ -46,7 +50,11 @@ class Announcements:
         now = time.monotonic()
         if now < max(self._promised_until, self._linger_until):
             return True
-        return now > self._stepped + _LINGER and self._watch.done() if self._watch else bool(self._told)
+        return (
+            now > self._stepped + _LINGER and self._watch.done()
+            if self._watch
+            else bool(self._told)
+        )
 
     def linger(self) -> None:
         self._linger_until = time.monotonic() + _LINGER
@@ -99,7 +107,9 @@ class Announcements:
 
 
 def _for_vllm(event: Change) -> Any:
-    fields = msgspec.structs.asdict(event) | {"block_hashes": list(map(compat.event_hash, event.block_hashes))}
+    fields = msgspec.structs.asdict(event) | {
+        "block_hashes": list(map(compat.event_hash, event.block_hashes))
+    }
     if isinstance(event, BlockRemoved):
         return kv_events.BlockRemoved(**fields)
     parent = event.parent_block_hash and compat.event_hash(event.parent_block_hash)

@@ -26,7 +26,14 @@ class Attachments:
 
         def attach(layouts: list[Layout], group: int) -> Cache:
             return client.attach(
-                memory, layouts, name, group=group, label=label, identity=fields, wait=False, replaces=replaces
+                memory,
+                layouts,
+                name,
+                group=group,
+                label=label,
+                identity=fields,
+                wait=False,
+                replaces=replaces,
             )
 
         with ExitStack() as undo:
@@ -36,7 +43,9 @@ class Attachments:
                     self.loaders[group] = attach(share.loads, group)
                 if any(layout.layers for layout in share.stores):
                     is_same = share.stores == share.loads
-                    self.storers[group] = self.loaders[group] if is_same else attach(share.stores, group)
+                    self.storers[group] = (
+                        self.loaders[group] if is_same else attach(share.stores, group)
+                    )
             undo.pop_all()
 
     @property

@@ -39,7 +39,9 @@ def checksum_of(models: Mapping[str, Any]) -> Checksum:
                 if tensor.numel():
                     # A LoRA wrapper adds to the names, and an engine without LoRA has the same KV.
                     sums[f"{prefix}.{name}".replace(".base_layer", "")] = _sums(tensor)
-                elif name.rpartition(".")[2] in _WEIGHT_NAMES:  # packed for a kernel, which keeps it elsewhere
+                elif (
+                    name.rpartition(".")[2] in _WEIGHT_NAMES
+                ):  # packed for a kernel, which keeps it elsewhere
                     is_partial = True
         values = {name: three.tolist() for name, three in sums.items()}
     local = hashlib.sha256(repr(values).encode()).digest()
@@ -70,7 +72,11 @@ def _tensors_of(model: Any) -> Iterator[tuple[str, Any]]:
         else:
             yield name, parameter.data
     for name, buffer in model.named_buffers():
-        if buffer.dim() <= 1 and buffer.is_floating_point() and name.endswith(("scale", "scalar", "bias")):
+        if (
+            buffer.dim() <= 1
+            and buffer.is_floating_point()
+            and name.endswith(("scale", "scalar", "bias"))
+        ):
             yield name, buffer
 
 
@@ -79,7 +85,9 @@ def _sums(tensor: Any) -> Any:
     columns = words.shape[1]
     by_column = words.view(-1, _ROW_PERIOD * columns).sum(0)
     by_phase = by_column.view(_ROW_PERIOD, -1, _COLUMN_PERIOD).sum(1)
-    return torch.stack([_weighted(by_phase.flatten()), _weighted(by_column), _weighted(words.sum(1))])
+    return torch.stack(
+        [_weighted(by_phase.flatten()), _weighted(by_column), _weighted(words.sum(1))]
+    )
 
 
 def _as_words(tensor: Any) -> Any:

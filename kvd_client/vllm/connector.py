@@ -36,13 +36,21 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
         support.check_config(vllm_config)
         support.check_allocator(vllm_config, self._options)
         support.check_cache(vllm_config, kv_cache_config)
-        if self._options.handoff is None:  # two connectors cannot both answer with kv_transfer_params
+        if (
+            self._options.handoff is None
+        ):  # two connectors cannot both answer with kv_transfer_params
             self._options = replace(self._options, handoff=not self._outer)
         # The scheduler reads the policy just after it has made its connector.
         transfer = self._outer or vllm_config.kv_transfer_config
-        if role == KVConnectorRole.SCHEDULER and self._options.recompute and transfer.kv_load_failure_policy == "fail":
+        if (
+            role == KVConnectorRole.SCHEDULER
+            and self._options.recompute
+            and transfer.kv_load_failure_policy == "fail"
+        ):
             transfer.kv_load_failure_policy = "recompute"
-            log.info('kvd set kv_load_failure_policy to "recompute", so that a failed load fails no request')
+            log.info(
+                'kvd set kv_load_failure_policy to "recompute", so that a failed load fails no request'
+            )
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
@@ -86,13 +94,18 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
     # The worker's hooks
 
     def get_mem_pool_context(self) -> AbstractContextManager[Any] | None:
-        on_cpu, tensors = self._vllm_config.device_config.device_type == "cpu", self._kv_cache_config.kv_cache_tensors
+        on_cpu, tensors = (
+            self._vllm_config.device_config.device_type == "cpu",
+            self._kv_cache_config.kv_cache_tensors,
+        )
         return memory.ShareAtOnce(tensors[0].size) if self._outer and on_cpu and tensors else None
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         config, cache_config = self._vllm_config, self._kv_cache_config
         parallel.require_one_node(config)
-        shares = parallel.shares_of(config, len(cache_config.kv_cache_groups), pages.pages_of(cache_config, kv_caches))
+        shares = parallel.shares_of(
+            config, len(cache_config.kv_cache_groups), pages.pages_of(cache_config, kv_caches)
+        )
         worker = engine.find_worker()
         weights = LoadedWeights(worker)
         identity = namespace.identity_of(config, shares, self._options, weights.model)
@@ -121,13 +134,17 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request waits outside the batch until its whole load has ended."""
 
-    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
+    ) -> None:
         """A store takes all layers at once, in `wait_for_save`."""
 
     def wait_for_save(self) -> None:
         # vLLM calls this from a `finally`, so also after a forward pass that raised and left no KV.
         has_failed = sys.exception() not in (None, self._exception_before)
-        if has_failed and not compat.may_discard_steps(self._vllm_config):  # then these are earlier steps' stores
+        if has_failed and not compat.may_discard_steps(
+            self._vllm_config
+        ):  # then these are earlier steps' stores
             self._worker.stop_storing()
         for job in self._get_connector_metadata().stores:
             self._worker.store(job)
@@ -151,21 +168,27 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
 
-    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
         tokens = self._scheduler.offer(request.request_id, num_computed_tokens)
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.allocated(request.request_id, num_external_tokens)
 
-    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
+    def get_external_cache_hit_sources(
+        self, request: Any, num_external_tokens: int
+    ) -> dict[Any, int]:
         loaded = self._scheduler.story(request.request_id).loaded
         return {compat.hit_source(source): n for source, n in loaded.items() if n}
 
     def build_connector_meta(self, scheduler_output: Any) -> Jobs:
         blocks = scheduler_output.kv_connector_block_state
         states = blocks.boundary_state_offloads if blocks else {}
-        return self._scheduler.end_step(scheduler_output, scheduler_output.num_scheduled_tokens, states)
+        return self._scheduler.end_step(
+            scheduler_output, scheduler_output.num_scheduled_tokens, states
+        )
 
     def update_connector_output(self, connector_output: Any) -> None:
         loads = connector_output.finished_recving or (), connector_output.failed_recving
@@ -178,7 +201,9 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.take_stats() if self.role == KVConnectorRole.SCHEDULER else None
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
-        return False, self._scheduler.finish(request)  # the blocks that copies still need have references of their own
+        return False, self._scheduler.finish(
+            request
+        )  # the blocks that copies still need have references of their own
 
     request_finished_all_groups = request_finished
 
@@ -194,6 +219,10 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
 
 
 def _require_agreement(ranks: list[namespace.Fields]) -> None:
-    differing = sorted({name for fields in ranks for name in fields if len({rank.get(name) for rank in ranks}) > 1})
+    differing = sorted(
+        {name for fields in ranks for name in fields if len({rank.get(name) for rank in ranks}) > 1}
+    )
     if differing:
-        support.refuse(f"ranks that differ in {', '.join(differing)}", "Give all workers one environment")
+        support.refuse(
+            f"ranks that differ in {', '.join(differing)}", "Give all workers one environment"
+        )

@@ -23,7 +23,9 @@ def first_changed(paths: Iterable[Path], since_ns: int) -> Path | None:
         try:
             for step, status in _steps(path):
                 # A directory's two times move together when it merely gains or loses an entry.
-                has_new_entry = stat.S_ISDIR(status.st_mode) and status.st_mtime_ns == status.st_ctime_ns
+                has_new_entry = (
+                    stat.S_ISDIR(status.st_mode) and status.st_mtime_ns == status.st_ctime_ns
+                )
                 if status.st_ctime_ns > since_ns and not has_new_entry:
                     return step
         except OSError:

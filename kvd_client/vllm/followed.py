@@ -48,7 +48,9 @@ class Story:
     handoff: str = ""
 
     def line(self, prompt_tokens: int) -> str:
-        loaded = " ".join(f"{source}={self.loaded.get(source, 0)}" for source in ("host", "disk", "peer"))
+        loaded = " ".join(
+            f"{source}={self.loaded.get(source, 0)}" for source in ("host", "disk", "peer")
+        )
         return (
             f"prompt={prompt_tokens} local={self.local} {loaded} "
             f"from={self.peer or '-'} lookup_ms={1000 * self.lookup_seconds:.1f} "

@@ -13,7 +13,9 @@ def sizes_of(config: Any, cache_config: Any) -> Sizes:
     return Sizes(
         tuple(_group_of(compat.cache_group(group), hash_tokens) for group in groups),
         engine_blocks=cache_config.num_blocks - 1,  # one is vLLM's null block
-        longest_request_blocks=sum(compat.blocks_of_longest_request(config, group) for group in groups),
+        longest_request_blocks=sum(
+            compat.blocks_of_longest_request(config, group) for group in groups
+        ),
         drops_last_block=compat.drops_last_block(config),
         held_back=max(1, config.num_prefill_lookahead_tokens),
         hash_lookahead=compat.hash_lookahead(config),
@@ -23,4 +25,6 @@ def sizes_of(config: Any, cache_config: Any) -> Sizes:
 def _group_of(group: compat.CacheGroup, hash_tokens: int) -> Group:
     block_tokens = group.specs[0].block_size
     retained = 0 if group.retention is Retention.ALL else max(1, group.window_tokens)
-    return Group(block_tokens, block_tokens // hash_tokens, retained, group.retention is Retention.STATE)
+    return Group(
+        block_tokens, block_tokens // hash_tokens, retained, group.retention is Retention.STATE
+    )

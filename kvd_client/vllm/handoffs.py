@@ -47,7 +47,9 @@ class Handoffs:
                     self._shorten(request, handoff.tokens)
         elif self.consumes and asks(request, "do_remote_prefill"):
             ticket = request.kv_transfer_params.get(TICKET)
-            followed.decode = Decode(self._handoff_of(request), ticket if tickets.holder_of(ticket) else "")
+            followed.decode = Decode(
+                self._handoff_of(request), ticket if tickets.holder_of(ticket) else ""
+            )
 
     def issue(self, request_id: str, prefill: Prefill, wants: Sequence[Want]) -> None:
         if boot := self._client.boot:
@@ -56,7 +58,10 @@ class Handoffs:
             subject = call + prefill.handoff.tail + bytes(prefill.attempt)
             secret = hmac.digest(self._key, subject, "sha256")[: tickets.SECRET_BYTES]
             prefill.ticket = tickets.make(boot, secret)
-            prefill.issued, prefill.extended = self._client.issue(prefill.ticket, wants), time.monotonic()
+            prefill.issued, prefill.extended = (
+                self._client.issue(prefill.ticket, wants),
+                time.monotonic(),
+            )
 
     def withdraw(self, prefill: Prefill) -> None:
         """Its blocks will be computed again, for another namespace."""
@@ -95,24 +100,36 @@ class Handoffs:
             return False
         if not (issued := prefill.issued):
             trouble: object = "the request is not cached, or the daemon is absent or silent"
-        elif not (trouble := issued.done() and (issued.exception() or issued.result().refusal)) and not prefill.stored:
+        elif (
+            not (trouble := issued.done() and (issued.exception() or issued.result().refusal))
+            and not prefill.stored
+        ):
             trouble = "its blocks could not all be stored"
         if trouble:
-            self._log.warning("a prefill has no ticket, so its decoder may compute it again: %s", trouble)
+            self._log.warning(
+                "a prefill has no ticket, so its decoder may compute it again: %s", trouble
+            )
         return not trouble
 
     def _handoff_of(self, request: Any) -> Handoff | None:
         sizes, length = self._sizes, request.num_prompt_tokens
         tokens = planner.handoff_tokens(sizes, length)
-        if not 0 < tokens <= MAX_BLOCKS * sizes.block_tokens or request.resumable or not compat.may_load(request):
+        if (
+            not 0 < tokens <= MAX_BLOCKS * sizes.block_tokens
+            or request.resumable
+            or not compat.may_load(request)
+        ):
             return None
         if sizes.has_states and any(
-            each.mm_position.offset + each.mm_position.length > tokens for each in request.mm_features or ()
+            each.mm_position.offset + each.mm_position.length > tokens
+            for each in request.mm_features or ()
         ):
             return None
         hashed = len(request.block_hashes) * self._hash_tokens
         extra_keys, _ = compat.extra_keys(request, hashed, length)
-        rest = repr([tokens, request.block_hashes[-1:], request.all_token_ids[hashed:length], extra_keys])
+        rest = repr(
+            [tokens, request.block_hashes[-1:], request.all_token_ids[hashed:length], extra_keys]
+        )
         return Handoff(tokens, b"tail" + hashlib.sha256(rest.encode(errors="replace")).digest())
 
     def _shorten(self, request: Any, tokens: int) -> None:

@@ -66,7 +66,9 @@ class Holds:
         """When every rank has ended the job, or none has been sent it."""
         hold = self._holds.pop(job)
         self._in_time.discard(job)
-        self._block_pool.free_blocks(reversed(hold.blocks))  # so that vLLM, too, evicts the tail first
+        self._block_pool.free_blocks(
+            reversed(hold.blocks)
+        )  # so that vLLM, too, evicts the tail first
         self.room += len(hold.blocks)
         if hold.hit:
             hold.hit.release()

@@ -7,7 +7,9 @@ from typing import Any
 from huggingface_hub import constants, try_to_load_from_cache
 
 
-def directory_of(name: str, revision: Any = None, cache_dir: str | None = None, file: str = "config.json") -> Path:
+def directory_of(
+    name: str, revision: Any = None, cache_dir: str | None = None, file: str = "config.json"
+) -> Path:
     """Where the files of a local path or a repository are. It asks no server, and need not exist."""
     local = Path(name).expanduser()
     if local.exists() or not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name):
@@ -26,13 +28,18 @@ def directory_of(name: str, revision: Any = None, cache_dir: str | None = None, 
 
 
 def commit_of(directory: Path) -> str | None:
-    is_snapshot = directory.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", directory.name)
+    is_snapshot = directory.parent.name == "snapshots" and re.fullmatch(
+        "[0-9a-f]{40}", directory.name
+    )
     return directory.name if is_snapshot else None
 
 
 def is_as_downloaded(path: Path) -> bool:
     """The hub's client writes a blob and then links to it, so an edit makes the blob the newer."""
     try:
-        return path.readlink().parent.name == "blobs" and path.stat().st_mtime_ns <= path.lstat().st_mtime_ns
+        return (
+            path.readlink().parent.name == "blobs"
+            and path.stat().st_mtime_ns <= path.lstat().st_mtime_ns
+        )
     except OSError:
         return False

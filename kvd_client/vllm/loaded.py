@@ -30,7 +30,9 @@ class LoadedWeights:
         checksum = self._checksum()
         if checksum.local != self._latest.local:
             self._changes += 1
-        state = WeightsState(checksum, checksum.local == self._at_start.local, self._changes, self.was_written)
+        state = WeightsState(
+            checksum, checksum.local == self._at_start.local, self._changes, self.was_written
+        )
         self._latest = checksum
         self._has_started = True
         self.was_written = False
@@ -51,5 +53,8 @@ class LoadedWeights:
         try:
             return checksums.checksum_of(self._models)
         except Exception as error:  # noqa: BLE001  # no kind of tensor may take the engine down
-            log.warning("kvd cannot read this worker's weights, so it takes any RPC for an update: %r", error)
+            log.warning(
+                "kvd cannot read this worker's weights, so it takes any RPC for an update: %r",
+                error,
+            )
             return Checksum()

@@ -26,7 +26,9 @@ class _Open:
 
     def wait(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
-        return all(pending.wait(max(0.0, deadline - time.monotonic())) for pending in self.all_pending)
+        return all(
+            pending.wait(max(0.0, deadline - time.monotonic())) for pending in self.all_pending
+        )
 
     @property
     def all_pending(self) -> list[PendingHit]:
@@ -89,15 +91,24 @@ class Lookups:
         return len(self._open) * share < _MOST_OPEN and blocks * share < self._block_budget
 
     def start(
-        self, request_id: str, wants: Sequence[Want], ticket: str | None = None, former: Sequence[Want] = ()
+        self,
+        request_id: str,
+        wants: Sequence[Want],
+        ticket: str | None = None,
+        former: Sequence[Want] = (),
     ) -> None:
         client = self._client
         pending = (
-            client.lookup(wants, readers=_READERS) if ticket is None else client.pull(ticket, wants, readers=_READERS)
+            client.lookup(wants, readers=_READERS)
+            if ticket is None
+            else client.pull(ticket, wants, readers=_READERS)
         )
         blocks = sum(min(len(want.hashes), want.window or len(want.hashes)) for want in wants)
         self._open[request_id] = _Open(
-            pending, blocks, time.monotonic(), client.lookup(former, readers=_READERS) if former else None
+            pending,
+            blocks,
+            time.monotonic(),
+            client.lookup(former, readers=_READERS) if former else None,
         )
 
     def is_former(self, request_id: str) -> bool:

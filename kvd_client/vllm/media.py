@@ -17,8 +17,15 @@ def takes_media(config: Any) -> bool:
 
 
 def describe(config: Any) -> list[Any]:
-    contents = [(path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in _editable_files(config)]
-    return [hub.commit_of(_directories(config)[0]), contents, settings.changed(config, settings.OF_MEDIA)]
+    contents = [
+        (path.name, hashlib.sha256(path.read_bytes()).hexdigest())
+        for path in _editable_files(config)
+    ]
+    return [
+        hub.commit_of(_directories(config)[0]),
+        contents,
+        settings.changed(config, settings.OF_MEDIA),
+    ]
 
 
 def processor_release() -> str:

@@ -18,7 +18,9 @@ def share(views: Collection[Any], gpu_export: str = "ipc") -> object:
     view = next(iter(views))
     storage = view.untyped_storage()
     if view.is_cuda and not torch.version.hip:
-        return VmmTensors(map(_whole_storage, views)) if gpu_export == "fd" else _whole_storage(view)
+        return (
+            VmmTensors(map(_whole_storage, views)) if gpu_export == "fd" else _whole_storage(view)
+        )
     if view.device.type != "cpu":
         refuse(f"a KV cache on this {view.device.type} device: it needs an NVIDIA GPU or the CPU")
     if storage not in _moved:
@@ -41,7 +43,11 @@ class ShareAtOnce(torch.overrides.TorchFunctionMode):
         self._nbytes = nbytes
 
     def __torch_function__(
-        self, function: Callable[..., Any], _types: object, arguments: Sequence[Any] = (), keywords: Any = None
+        self,
+        function: Callable[..., Any],
+        _types: object,
+        arguments: Sequence[Any] = (),
+        keywords: Any = None,
     ) -> Any:
         result = function(*arguments, **keywords or {})
         if function is torch.zeros and result.nbytes == self._nbytes:

@@ -42,26 +42,36 @@ Fields = dict[str, str]
 class Identity:
     at_start: Fields
     without_weights: Fields
-    former_name: str | None = None  # for requests without media, while the weights are those of the start
-    doubt: str | None = None  # why the weights are unknown, so that `at_start` has a random name for them
+    former_name: str | None = (
+        None  # for requests without media, while the weights are those of the start
+    )
+    doubt: str | None = (
+        None  # why the weights are unknown, so that `at_start` has a random name for them
+    )
     has_random_hashes: bool = False
 
     def with_weights(self, name: str) -> Fields:
         return self.without_weights | _shorten({"weights": name})
 
 
-def identity_of(config: Any, shares: list[parallel.Share], options: Options, model: Any = None) -> Identity:
+def identity_of(
+    config: Any, shares: list[parallel.Share], options: Options, model: Any = None
+) -> Identity:
     """Every rank must call this at once. `model` is the worker's torch module."""
     try:
         target, draft = _weights_of(config, options.weights_id)
     except weights.UNREADABLE as error:  # vLLM has just read the same files
         doubt: str | None = _CHANGED.format(f"{config.model_config.model} ({error})")
     else:
-        changed = files.first_changed([*target.depends_on, *draft.depends_on], compat.started_ns(config))
+        changed = files.first_changed(
+            [*target.depends_on, *draft.depends_on], compat.started_ns(config)
+        )
         doubt = _CHANGED.format(changed) if changed else target.doubt or draft.doubt
     doubt = next(filter(None, parallel.gather_all(config, doubt)), None)
     if doubt:
-        target = draft = Weights(parallel.gather_all(config, f"private {os.urandom(16).hex()}")[0], None)
+        target = draft = Weights(
+            parallel.gather_all(config, f"private {os.urandom(16).hex()}")[0], None
+        )
 
     spelt = _fields_as_spelt(config, shares)
     omitted = _fields_that_were_omitted(config, shares, model)
@@ -73,8 +83,15 @@ def identity_of(config: Any, shares: list[parallel.Share], options: Options, mod
     log.debug("kvd's namespace is made of %s", fields)
 
     former_name = None
-    if vllm.__version__.startswith(_FORMER_VLLM) and target.former_name and draft.former_name and not omitted:
-        former_name = name_of(_shorten(spelt | _weights_fields(target.former_name, draft.former_name, drafter)))
+    if (
+        vllm.__version__.startswith(_FORMER_VLLM)
+        and target.former_name
+        and draft.former_name
+        and not omitted
+    ):
+        former_name = name_of(
+            _shorten(spelt | _weights_fields(target.former_name, draft.former_name, drafter))
+        )
     return Identity(
         at_start,
         without_weights=_shorten(fields | _weights_fields("", "", drafter)),
@@ -131,8 +148,14 @@ def _drafter(config: Any) -> list[Any] | None:
     if not _keeps_draft_kv(config):
         return None
     draft = config.speculative_config.draft_model_config
-    described = [config.speculative_config.method, _portable(draft.hf_config.to_dict()), draft.quantization]
-    return parallel.gather(config, "pp", described)[-1]  # the last stage builds it, and adds to its config
+    described = [
+        config.speculative_config.method,
+        _portable(draft.hf_config.to_dict()),
+        draft.quantization,
+    ]
+    return parallel.gather(config, "pp", described)[
+        -1
+    ]  # the last stage builds it, and adds to its config
 
 
 def _weights_fields(target: str, draft: str, drafter: list[Any] | None) -> dict[str, Any]:
@@ -151,7 +174,9 @@ def _fields_as_spelt(config: Any, shares: list[parallel.Share]) -> dict[str, Any
     multimodal = model.multimodal_config
     model_config = _portable(model.hf_config.to_dict())
     by_field = len(model_config) <= _MOST_CONFIG_FIELDS
-    fields = {f"config.{name}"[:128]: value for name, value in model_config.items()} if by_field else {}
+    fields = (
+        {f"config.{name}"[:128]: value for name, value in model_config.items()} if by_field else {}
+    )
     if _keeps_draft_kv(config):
         fields["drafter_lookahead"] = config.num_prefill_lookahead_tokens
     if lookahead := compat.hash_lookahead(config):
@@ -159,11 +184,17 @@ def _fields_as_spelt(config: Any, shares: list[parallel.Share]) -> dict[str, Any
     has_states = model.is_hybrid or model.is_attention_free
     return fields | {
         "config": None if by_field else model_config,
-        "implementation": [model.architecture, model.model_impl, model.model_class_overrides, model.code_revision],
+        "implementation": [
+            model.architecture,
+            model.model_impl,
+            model.model_class_overrides,
+            model.code_revision,
+        ],
         # LongRoPE picks its factors by the longest request that the engine allows.
         "max_model_len": model.max_model_len if "long_factor" in repr(model_config) else None,
         "disable_sliding_window": model.disable_sliding_window,
-        "multimodal": multimodal and [multimodal.mm_processor_kwargs, multimodal.video_pruning_rate],
+        "multimodal": multimodal
+        and [multimodal.mm_processor_kwargs, multimodal.video_pruning_rate],
         "dtype": str(model.dtype),
         "quantization": [model.quantization, model.quantization_config],
         "vllm": vllm.__version__,
@@ -171,28 +202,40 @@ def _fields_as_spelt(config: Any, shares: list[parallel.Share]) -> dict[str, Any
         "kv_cache_dtype": cache.cache_dtype,
         "block_size": [share.loads[0].block_tokens for share in shares],
         "prefix_match_unit": cache.prefix_match_unit,
-        "kv_cache_layout_and_parallel_sizes": [[encoding for encoding, _ in share.segments] for share in shares],
+        "kv_cache_layout_and_parallel_sizes": [
+            [encoding for encoding, _ in share.segments] for share in shares
+        ],
         "layers": [[layers for _, layers in share.segments] for share in shares],
-        "VLLM_SSM_CONV_STATE_LAYOUT": os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT") if has_states else None,
+        "VLLM_SSM_CONV_STATE_LAYOUT": os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT")
+        if has_states
+        else None,
         "prefix_caching_hash_algo": cache.prefix_caching_hash_algo,
         "PYTHONHASHSEED": _hash_seed(config),
     }
 
 
-def _fields_that_were_omitted(config: Any, shares: list[parallel.Share], model: Any) -> dict[str, Any]:
+def _fields_that_were_omitted(
+    config: Any, shares: list[parallel.Share], model: Any
+) -> dict[str, Any]:
     """With any of these, the former name could stand for other KV."""
     fields = settings.changed(config, settings.OF_PAGES)
     if precision := settings.changed(config, settings.OF_PRECISION):
         fields["precision"] = precision
-    encodings = _text([config.cache_config.cache_dtype, fields, [share.formats for share in shares]])
+    encodings = _text(
+        [config.cache_config.cache_dtype, fields, [share.formats for share in shares]]
+    )
     # Each GPU generation arranges the scales for its own kernels.
     if "fp4" in encodings.lower() and current_platform.is_cuda():
         fields["fp4_page_format"] = f"of compute capability {torch.cuda.get_device_capability()[0]}"
     if config.model_config.using_transformers_backend and config.model_config.trust_remote_code:
         directory = hub.directory_of(config.model_config.model, config.model_config.revision)
         code = [path for path in files.visible(directory, "*.py") if not hub.is_as_downloaded(path)]
-        fields |= {"remote_code": sampling.combine(sampling.digest_each(code).values())} if code else {}
-    if config.model_config.original_max_model_len == -1 and "long_factor" in repr(config.model_config.hf_config):
+        fields |= (
+            {"remote_code": sampling.combine(sampling.digest_each(code).values())} if code else {}
+        )
+    if config.model_config.original_max_model_len == -1 and "long_factor" in repr(
+        config.model_config.hf_config
+    ):
         fields["max_model_len_is_fitted"] = True  # after LongRoPE has chosen by the full length
     for switches in parallel.gather(config, "pp", compat.hidden_switches(config, model)):
         fields |= switches
@@ -211,24 +254,37 @@ def _canonical(fields: dict[str, Any]) -> dict[str, Any]:
     return fields | {
         # A development build keeps its whole version.
         "vllm": re.sub(r"^(\d+\.\d+)\.\d+(\.post\d+)?(\+\w+)?$", r"\1.0", fields["vllm"]),
-        "kv_cache_dtype": "fp8" if fields["kv_cache_dtype"] == "fp8_e4m3" else fields["kv_cache_dtype"],
+        "kv_cache_dtype": "fp8"
+        if fields["kv_cache_dtype"] == "fp8_e4m3"
+        else fields["kv_cache_dtype"],
         "kv_cache_layout_and_parallel_sizes": encodings.replace("'fp8_e4m3'", "'fp8'"),
     }
 
 
-def _declared_compatible(fields: dict[str, Any], shares: list[parallel.Share], compat_id: str) -> dict[str, Any]:
+def _declared_compatible(
+    fields: dict[str, Any], shares: list[parallel.Share], compat_id: str
+) -> dict[str, Any]:
     """Drops what changes only rounding, and describes the pages in terms that no release changes."""
-    kept = {name: value for name, value in fields.items() if name not in ("vllm", "transformers", "precision")}
+    kept = {
+        name: value
+        for name, value in fields.items()
+        if name not in ("vllm", "transformers", "precision")
+    }
     formats = _text([share.formats for share in shares])
     return kept | {
         "compat_id": compat_id,
-        "attention_backend": sorted({_PAGE_FAMILIES.get(name, name) for name in fields["attention_backend"]}),
+        "attention_backend": sorted(
+            {_PAGE_FAMILIES.get(name, name) for name in fields["attention_backend"]}
+        ),
         "kv_cache_layout_and_parallel_sizes": formats.replace("'fp8_e4m3'", "'fp8'"),
     }
 
 
 def _has_random_hashes(config: Any) -> bool:
-    return "PYTHONHASHSEED" not in os.environ and "xxhash" in config.cache_config.prefix_caching_hash_algo
+    return (
+        "PYTHONHASHSEED" not in os.environ
+        and "xxhash" in config.cache_config.prefix_caching_hash_algo
+    )
 
 
 def _hash_seed(config: Any) -> str:
@@ -250,13 +306,18 @@ def _backends(config: Any) -> list[str]:
 
 def _portable(value: Any) -> Any:
     if isinstance(value, dict):
-        return {str(key): _portable(inner) for key, inner in value.items() if key not in _NOT_IDENTITY}
+        return {
+            str(key): _portable(inner) for key, inner in value.items() if key not in _NOT_IDENTITY
+        }
     return value
 
 
 def _shorten(values: dict[str, Any]) -> Fields:
     texts = {name: _text(value) for name, value in values.items()}
-    return {name: text if len(text) <= _LONGEST_VALUE else _digest(text)[:32] for name, text in texts.items()}
+    return {
+        name: text if len(text) <= _LONGEST_VALUE else _digest(text)[:32]
+        for name, text in texts.items()
+    }
 
 
 def _text(value: Any) -> str:

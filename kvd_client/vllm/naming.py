@@ -63,7 +63,10 @@ class Naming:
             refusal = "a worker cannot read its weights for a checksum, as its log says"
         elif version != DEFAULT_VERSION:
             checksum = checksums.of_whole_model(rank.checksum for rank in weights)
-            name = "updated " + hashlib.sha256(json.dumps([version, checksum]).encode()).hexdigest()[:40]
+            name = (
+                "updated "
+                + hashlib.sha256(json.dumps([version, checksum]).encode()).hexdigest()[:40]
+            )
             if self._claim(name, state):
                 return Name(identity.with_weights(name))
             refusal = f"its weights have changed again under one version; {_SET_VERSION}"

@@ -13,7 +13,13 @@ from .support import refuse
 _WHOLE_HEADS = ("NONE", "FP8_PER_TENSOR")  # other modes keep scales apart from their heads
 _HEAD_MAJOR = ("LBHNC", "LHBNC", "BLHNC", "BHLNC")
 # These vary with the parallel sizes or the placement, but not with a head's bytes.
-_NOT_ENCODING = {"num_kv_heads", "page_size_padded", "block_stride_alignment", "is_draft", "dcp_sharded"}
+_NOT_ENCODING = {
+    "num_kv_heads",
+    "page_size_padded",
+    "block_stride_alignment",
+    "is_draft",
+    "dcp_sharded",
+}
 
 
 class Pages(NamedTuple):
@@ -47,18 +53,27 @@ def pages_of(cache_config: Any, views: Mapping[str, Any]) -> list[Pages]:
 
 def _placed_pages(cache_config: Any, placed: Any, views: Mapping[str, Any], base: int) -> Pages:
     first_layer = placed.layers[0]
-    number, group = next(each for each in enumerate(cache_config.kv_cache_groups) if first_layer in each[1].layer_names)
+    number, group = next(
+        each
+        for each in enumerate(cache_config.kv_cache_groups)
+        if first_layer in each[1].layer_names
+    )
     spec = spec_of(group, first_layer)
     view = views[first_layer]
     start = view.untyped_storage().data_ptr() + placed.offset
     for position, name in enumerate(placed.layers):
-        if views[name].data_ptr() != start + position * placed.layer_stride or views[name].stride() != view.stride():
+        if (
+            views[name].data_ptr() != start + position * placed.layer_stride
+            or views[name].stride() != view.stride()
+        ):
             refuse(f"the placement of layer {name}, which differs from vLLM's own KV cache config")
     splits = view.shape[0] // cache_config.num_blocks
     layout_name = cache_config.kv_cache_layout
     heads, head_bytes, head_stride, by_head = _shape(spec, view, splits, layout_name)
     if view.stride(0) * view.element_size() * splits != placed.block_stride:
-        refuse(f"the placement of layer {first_layer}, which differs from vLLM's own KV cache config")
+        refuse(
+            f"the placement of layer {first_layer}, which differs from vLLM's own KV cache config"
+        )
     layout = Layout(
         layers=len(placed.layers),
         blocks=cache_config.num_blocks,
@@ -70,7 +85,11 @@ def _placed_pages(cache_config: Any, placed: Any, views: Mapping[str, Any], base
         block_stride=placed.block_stride,
         head_stride=head_stride,
     )
-    described = {each.name: getattr(spec, each.name) for each in fields(spec) if each.name not in _NOT_ENCODING}
+    described = {
+        each.name: getattr(spec, each.name)
+        for each in fields(spec)
+        if each.name not in _NOT_ENCODING
+    }
     order = "by head" if by_head else f"{layout_name} pages of {spec.num_heads} heads"
     encoding = f"{type(spec).__name__} {described} kernel blocks {splits}, {order}"
     neutral = f"{page_format(spec, described)} kernel blocks {splits}, {order}"
@@ -84,7 +103,11 @@ def _joined(run: Pages, layer: Pages) -> Pages | None:
     count = len(run.layers)
     distance = layer.layout.offset - run.layout.offset
     stride = distance if count == 1 else run.layout.layer_stride
-    if distance <= 0 or distance != count * stride or run.layout.block_stride != layer.layout.block_stride:
+    if (
+        distance <= 0
+        or distance != count * stride
+        or run.layout.block_stride != layer.layout.block_stride
+    ):
         return None
     layout = replace(run.layout, layers=count + 1, total_layers=count + 1, layer_stride=stride)
     return run._replace(layers=[*run.layers, *layer.layers], layout=layout)

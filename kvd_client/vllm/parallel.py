@@ -75,9 +75,16 @@ def shares_of(config: Any, groups: int, pages: list[Pages]) -> list[Share]:
         for key in sorted({each.key for stage in stages for each in stage if each.key[0] == group}):
             parts = [next((each for each in stage if each.key == key), None) for stage in stages]
             layers = [part.layers if part else [] for part in parts]
-            some, first = parts[pp_rank] or next(filter(None, parts)), sum(map(len, layers[:pp_rank]))
+            some, first = (
+                parts[pp_rank] or next(filter(None, parts)),
+                sum(map(len, layers[:pp_rank])),
+            )
             total = sum(map(len, layers))
-            loads.append(replace(some.layout, layers=len(layers[pp_rank]), first_layer=first, total_layers=total))
+            loads.append(
+                replace(
+                    some.layout, layers=len(layers[pp_rank]), first_layer=first, total_layers=total
+                )
+            )
             replicas.append(some.replicas)
             formats.append(some.format)
             segments.append((key[1], [name for stage in layers for name in stage]))
@@ -96,7 +103,9 @@ def _segments(config: Any, pages: list[Pages], rank: int) -> Iterator[_Segment]:
         shards = _shards(config, each.spec)
         shards = shards if shards and not size % shards else size
         heads = each.layout.heads
-        layout = replace(each.layout, first_head=rank * shards // size * heads, total_heads=shards * heads)
+        layout = replace(
+            each.layout, first_head=rank * shards // size * heads, total_heads=shards * heads
+        )
         extent = f"{shards * heads} in all" if each.by_head else f"{shards} shards"
         encoding = f"{each.encoding}, {extent}"
         seen[each.group, encoding] += 1
@@ -113,7 +122,9 @@ def _shards(config: Any, spec: Any) -> int | None:
     # A layer does not say how many heads the model has, so every layer must have the same number.
     heads = config.model_config.get_total_num_kv_heads()
     models = [config.model_config, getattr(config.speculative_config, "draft_model_config", None)]
-    stated = [count for each in models if each for count in _stated_heads(each.hf_text_config.to_dict())]
+    stated = [
+        count for each in models if each for count in _stated_heads(each.hf_text_config.to_dict())
+    ]
     same = all(count == heads for count in stated) and all(
         each.get_total_num_kv_heads() == heads for each in models if each
     )
@@ -121,7 +132,13 @@ def _shards(config: Any, spec: Any) -> int | None:
 
 
 def _stated_heads(value: Any) -> Iterator[Any]:
-    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    items = (
+        value.items()
+        if isinstance(value, dict)
+        else enumerate(value)
+        if isinstance(value, list)
+        else ()
+    )
     for key, each in items:
         if each is not None and _KV_HEADS.search(str(key)):
             yield each

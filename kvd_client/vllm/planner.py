@@ -28,9 +28,13 @@ class Sizes(NamedTuple):
     groups: tuple[Group, ...]
     engine_blocks: int
     longest_request_blocks: int
-    drops_last_block: bool = False  # a drafter's KV depends on the next token, which only the next block vouches for
+    drops_last_block: bool = (
+        False  # a drafter's KV depends on the next token, which only the next block vouches for
+    )
     held_back: int = 1  # prompt tokens that a decoder computes itself
-    hash_lookahead: int = 0  # tokens after a block that its hash covers too, in place of dropping the last block
+    hash_lookahead: int = (
+        0  # tokens after a block that its hash covers too, in place of dropping the last block
+    )
 
     @property
     def is_plain(self) -> bool:
@@ -51,14 +55,18 @@ def hold_limit(sizes: Sizes) -> int:
     return max(sizes.engine_blocks - sizes.longest_request_blocks, sizes.engine_blocks // 2)
 
 
-def wants(sizes: Sizes, namespaces: Sequence[Namespace], hashes: Sequence[bytes], request_tokens: int) -> list[Want]:
+def wants(
+    sizes: Sizes, namespaces: Sequence[Namespace], hashes: Sequence[bytes], request_tokens: int
+) -> list[Want]:
     """The engine must run the last token. A state must stop short of it, and a window reach one token further back."""
     result = []
     for group, namespace in zip(sizes.groups, namespaces, strict=True):
         blocks = min((request_tokens - group.is_state) // group.block_tokens, MAX_BLOCKS)
         window = 1 if group.is_state else group.retained and group.blocks_in(group.retained + 1)
         beyond = int(sizes.drops_last_block and not group.is_state)
-        result.append(Want(namespace, group.keys(hashes, 0, blocks), min(window, MAX_BLOCKS), beyond))
+        result.append(
+            Want(namespace, group.keys(hashes, 0, blocks), min(window, MAX_BLOCKS), beyond)
+        )
     return result
 
 
@@ -81,19 +89,27 @@ def handoff_wants(
     """Exactly what computing on from `tokens` needs. A partial last block goes under the key `tail`."""
     result = []
     for group, namespace in zip(sizes.groups, namespaces, strict=True):
-        keys = group.keys(hashes, 0, tokens // group.block_tokens) + [tail] * bool(tokens % group.block_tokens)
-        result.append(Want(namespace, keys, group.retained and len(keys) - group.first_needed(tokens)))
+        keys = group.keys(hashes, 0, tokens // group.block_tokens) + [tail] * bool(
+            tokens % group.block_tokens
+        )
+        result.append(
+            Want(namespace, keys, group.retained and len(keys) - group.first_needed(tokens))
+        )
     return result
 
 
 def load_ranges(sizes: Sizes, local_tokens: int, end: int) -> list[range]:
     return [
-        range(max(local_tokens // group.block_tokens, group.first_needed(end)), group.blocks_in(end))
+        range(
+            max(local_tokens // group.block_tokens, group.first_needed(end)), group.blocks_in(end)
+        )
         for group in sizes.groups
     ]
 
 
-def offer(sizes: Sizes, request_tokens: int, local_tokens: int, hit_tokens: int, least: int, room: int) -> int:
+def offer(
+    sizes: Sizes, request_tokens: int, local_tokens: int, hit_tokens: int, least: int, room: int
+) -> int:
     """The tokens to claim beyond the engine's own hit: `least` or more, in at most `room` blocks.
 
     The last token is never claimed, since the engine must run it to sample.
@@ -110,4 +126,6 @@ def offer(sizes: Sizes, request_tokens: int, local_tokens: int, hit_tokens: int,
 
 def store_range(group: Group, stored_blocks: int, computed_tokens: int, hashes: int) -> range:
     """A block needs both its hash and its KV: the last token sampled has the one without the other."""
-    return range(stored_blocks, min(computed_tokens // group.block_tokens, hashes // group.hashes_a_block))
+    return range(
+        stored_blocks, min(computed_tokens // group.block_tokens, hashes // group.hashes_a_block)
+    )

@@ -37,7 +37,9 @@ def _digest(path: Path) -> bytes:
         tensors = json.loads(header)
         spans = [tensors[name]["data_offsets"] for name in tensors if name != "__metadata__"]
         for first in range(0, len(spans), _TENSORS_AT_ONCE):
-            samples = _samples(file.fileno(), 8 + len(header), spans[first : first + _TENSORS_AT_ONCE])
+            samples = _samples(
+                file.fileno(), 8 + len(header), spans[first : first + _TENSORS_AT_ONCE]
+            )
             digest.update(b"".join(samples))
         return digest.digest()
 

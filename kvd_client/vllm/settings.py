@@ -66,7 +66,9 @@ OF_ADAPTERS: Defaults = {
 def changed(config: Any, defaults: Defaults) -> dict[str, Any]:
     """Those that this release has, and that are not at their default."""
     values = {name: _value(config, name, default) for name, default in defaults.items()}
-    return {name.rpartition(".")[2]: value for name, value in values.items() if value != defaults[name]}
+    return {
+        name.rpartition(".")[2]: value for name, value in values.items() if value != defaults[name]
+    }
 
 
 def _value(config: Any, name: str, default: Any) -> Any:

@@ -60,7 +60,10 @@ class Scope(NamedTuple):
     adapter: _Adapter
 
     def namespaces(self, name: str | None = None) -> list[Namespace]:
-        return [replace(group, name=name or group.name, salt=self._salt) for group in self.era.namespaces]
+        return [
+            replace(group, name=name or group.name, salt=self._salt)
+            for group in self.era.namespaces
+        ]
 
     def target(self, request: Any, name: str | None = None) -> Target:
         return Target(name or self.era.name, self._salt, request.lora_request)
@@ -162,7 +165,9 @@ class Sharing:
         return not self._prefix_cache.is_stale and len(salts) <= 1
 
     def is_current(self, scope: Scope, request: Any) -> bool:
-        return self.is_settled and scope.era is self.era and scope.adapter is self._adapter_of(request)
+        return (
+            self.is_settled and scope.era is self.era and scope.adapter is self._adapter_of(request)
+        )
 
     def note_request(self, request: Any) -> None:
         """It has been admitted, so vLLM's caches get its KV and its media."""
@@ -195,7 +200,11 @@ class Sharing:
         if outcomes.wants_inquiry:
             self._inquire()
         if not self.is_settled and self._reports is not None:
-            self._reports |= {report.rank: report for report in outcomes.reports if report.inquiry == self._inquiry}
+            self._reports |= {
+                report.rank: report
+                for report in outcomes.reports
+                if report.inquiry == self._inquiry
+            }
             if len(self._reports) == self._ranks:
                 self._settle([self._reports[rank] for rank in range(self._ranks)])
         self._describe()
@@ -233,19 +242,36 @@ class Sharing:
         if is_updated or is_renamed or not self.era:
             self._begin_era(name, reports[0])
             if is_renamed:
-                log.info("kvd moves to the namespace %s, for version %r", name_of(name.fields)[:16], self._version)
+                log.info(
+                    "kvd moves to the namespace %s, for version %r",
+                    name_of(name.fields)[:16],
+                    self._version,
+                )
 
     def _begin_era(self, name: Name, report: Report) -> None:
         namespaces = tuple(replace(group, name=name_of(name.fields)) for group in report.namespaces)
-        self.era = Era(namespaces, report.identity.former_name if name.is_of_start else None, self._naming.updates)
+        self.era = Era(
+            namespaces,
+            report.identity.former_name if name.is_of_start else None,
+            self._naming.updates,
+        )
         self._refusal = name.refusal
         if report.identity.has_random_hashes:
-            self._refusal = "its prefix_caching_hash_algo draws a seed of its own; set PYTHONHASHSEED to share"
+            self._refusal = (
+                "its prefix_caching_hash_algo draws a seed of its own; set PYTHONHASHSEED to share"
+            )
         if self._refusal:
-            log.warning("this engine no longer shares kvd entries or hand-offs with any other: %s", self._refusal)
+            log.warning(
+                "this engine no longer shares kvd entries or hand-offs with any other: %s",
+                self._refusal,
+            )
 
     def _adapter_of(self, request: Any) -> _Adapter | None:
-        return self._adapters.get(adapter_key(request.lora_request)) if request.lora_request else _NO_ADAPTER
+        return (
+            self._adapters.get(adapter_key(request.lora_request))
+            if request.lora_request
+            else _NO_ADAPTER
+        )
 
     def _learn_adapter(self, key: AdapterKey, salt: Salt) -> None:
         self._adapters_to_identify.pop(key, None)
@@ -268,7 +294,9 @@ class Sharing:
         description = self.era, self._version, refusal, self._caveat()
         if self.era and description != self._described:
             self._described = description
-            self._client.describe_engine(self._label, self.era.name, self._version, refusal, self._caveat())
+            self._client.describe_engine(
+                self._label, self.era.name, self._version, refusal, self._caveat()
+            )
 
     def _caveat(self) -> str | None:
         if self._reports is not None and self._engine.may_be_asleep:

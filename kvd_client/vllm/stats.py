@@ -4,13 +4,20 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
+    KVConnectorPromMetrics,
+    KVConnectorStats,
+)
 
 # A figure's key is its name, or "name/label value".
 _COUNTERS = {
     "hit_tokens": ("Tokens loaded through kvd", "source", ("host", "disk", "peer")),
     "failed_loads": ("Loads that failed or missed their deadline", "", ("",)),
-    "trimmed_hits": ("Hits cut short because copies held too many of the engine's blocks", "", ("",)),
+    "trimmed_hits": (
+        "Hits cut short because copies held too many of the engine's blocks",
+        "",
+        ("",),
+    ),
     "handoffs": ("Tickets that decode requests presented", "outcome", ("hit",)),
 }
 _GAUGES = {
@@ -69,5 +76,7 @@ class Metrics(KVConnectorPromMetrics):
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for key, amount in transfer_stats_data.items():
             name, _, value = key.partition("/")
-            metric = self._metrics[name].labels(*self.per_engine_labelvalues[engine_idx], *filter(None, [value]))
+            metric = self._metrics[name].labels(
+                *self.per_engine_labelvalues[engine_idx], *filter(None, [value])
+            )
             metric.set(amount) if name in _GAUGES else metric.inc(amount)

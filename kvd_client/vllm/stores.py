@@ -35,7 +35,9 @@ def owed(sizes: planner.Sizes, followed: Followed) -> int:
 class StorePlan:
     """At most `room` blocks of one request. Moves the request's marks past what it takes."""
 
-    def __init__(self, sizes: planner.Sizes, followed: Followed, table: Sequence[list[int]], room: int) -> None:
+    def __init__(
+        self, sizes: planner.Sizes, followed: Followed, table: Sequence[list[int]], room: int
+    ) -> None:
         self.parts: list[StorePart] = []
         self._sizes = sizes
         self._followed = followed
@@ -53,7 +55,12 @@ class StorePlan:
             start = blocks.start + block_ids.count(NULL_BLOCK)  # they lead
             stop = min(blocks.stop, start + self._room)
             if start < stop:
-                self._add(number, start, group.keys(self._hashes, start, stop), self._table[number][start:stop])
+                self._add(
+                    number,
+                    start,
+                    group.keys(self._hashes, start, stop),
+                    self._table[number][start:stop],
+                )
             stored[number] = max(stored[number], stop)
 
     def add_states(self, states: States) -> None:
@@ -75,14 +82,19 @@ class StorePlan:
         if computed_tokens < tokens or (self._sizes.has_states and computed_tokens != tokens):
             return
         for number, group in enumerate(self._sizes.groups):
-            (full, inside), stored = divmod(tokens, group.block_tokens), self._followed.stored_blocks[number]
+            (full, inside), stored = (
+                divmod(tokens, group.block_tokens),
+                self._followed.stored_blocks[number],
+            )
             needed = self._table[number][group.first_needed(tokens) : group.blocks_in(tokens)]
             if NULL_BLOCK in needed or (stored < full and not group.is_state):
                 return
             if inside:
                 tails.append((number, full, [prefill.handoff.tail], needed[-1:]))
             elif group.is_state and stored != full:
-                tails.append((number, full - 1, group.keys(self._hashes, full - 1, full), needed[-1:]))
+                tails.append(
+                    (number, full - 1, group.keys(self._hashes, full - 1, full), needed[-1:])
+                )
         if len(tails) <= self._room:
             for number, start, keys, block_ids in tails:
                 self._add(number, start, keys, block_ids)

@@ -33,7 +33,10 @@ def check_allocator(config: Any, options: Options) -> None:
     if config.model_config.enable_sleep_mode:
         check_sleep_mode(options)
     if config.model_config.enable_cumem_allocator and options.gpu_export != "fd":
-        refuse("the cumem allocator with classic CUDA IPC", f"Remove --enable-cumem-allocator, or {_EXPORT_BY_FD}")
+        refuse(
+            "the cumem allocator with classic CUDA IPC",
+            f"Remove --enable-cumem-allocator, or {_EXPORT_BY_FD}",
+        )
 
 
 def check_sleep_mode(options: Options) -> None:
@@ -43,14 +46,19 @@ def check_sleep_mode(options: Options) -> None:
             f"Remove --enable-sleep-mode, or {compat.UPGRADE}",
         )
     if options.gpu_export != "fd":
-        refuse("sleep mode with classic CUDA IPC", f"Remove --enable-sleep-mode, or {_EXPORT_BY_FD}")
+        refuse(
+            "sleep mode with classic CUDA IPC", f"Remove --enable-sleep-mode, or {_EXPORT_BY_FD}"
+        )
 
 
 def check_cache(config: Any, cache_config: Any) -> None:
     if not cache_config.kv_cache_groups:
         refuse("a model with no KV cache")
     if cache_config.kv_cache_layout not in _LAYOUTS:
-        refuse(f"the KV cache layout {cache_config.kv_cache_layout}", "Use LBHNC (VLLM_KV_CACHE_LAYOUT)")
+        refuse(
+            f"the KV cache layout {cache_config.kv_cache_layout}",
+            "Use LBHNC (VLLM_KV_CACHE_LAYOUT)",
+        )
     for group in cache_config.kv_cache_groups:
         if group.host_resident or not group.enable_kv_transfer:
             refuse("a KV cache group that is kept on the host, or closed to connectors")
@@ -61,7 +69,9 @@ def _check_group(config: Any, group: compat.CacheGroup) -> None:
     if group.retention is Retention.CHUNK:
         refuse(f"chunked local attention ({group.kind})", "Add --disable-hybrid-kv-cache-manager")
     if group.retention is Retention.UNKNOWN:
-        refuse(f"{'ring buffers' if 'CircularBuffer' in group.kind else 'this kind of cache group'} ({group.kind})")
+        refuse(
+            f"{'ring buffers' if 'CircularBuffer' in group.kind else 'this kind of cache group'} ({group.kind})"
+        )
     if group.retention is Retention.STATE and not group.is_prefix_cacheable:
         refuse("recurrent states without prefix caching", "Add --enable-prefix-caching")
     if not group.is_prefix_cacheable:

@@ -48,7 +48,9 @@ def describe(model: Any, load_config: Any, digester: Digester = sampling.digest_
         raise _unknown(model)
     if load_format not in _PLAIN_FORMATS | _OTHER_FILE_FORMATS:
         return Weights(
-            "", None, doubt=f"kvd cannot tell which weights --load-format {load_format} reads; set weights_id"
+            "",
+            None,
+            doubt=f"kvd cannot tell which weights --load-format {load_format} reads; set weights_id",
         )
     source = hub.directory_of(model.model, model.revision, load_config.download_dir)
     commit = hub.commit_of(source)
@@ -65,11 +67,17 @@ def describe(model: Any, load_config: Any, digester: Digester = sampling.digest_
     if not loaded:
         raise _unknown(model)
 
-    is_unambiguous = loaded == [path for path in present if _is_consolidated(path) == _is_consolidated(loaded[0])]
-    had_name = is_unambiguous and not commit and (load_format in _PLAIN_FORMATS or kind == load_format)
+    is_unambiguous = loaded == [
+        path for path in present if _is_consolidated(path) == _is_consolidated(loaded[0])
+    ]
+    had_name = (
+        is_unambiguous and not commit and (load_format in _PLAIN_FORMATS or kind == load_format)
+    )
     digests = digester(present if had_name else loaded)
     name = f"{kind}:{sampling.combine(digests[path] for path in loaded)}"
-    former_name = f"{load_format}:{sampling.combine(digests[path] for path in present)}" if had_name else None
+    former_name = (
+        f"{load_format}:{sampling.combine(digests[path] for path in present)}" if had_name else None
+    )
     return Weights(name, former_name, [*loaded, *files.visible(source, "*.safetensors.index.json")])
 
 
@@ -84,7 +92,11 @@ def _kind(load_config: Any) -> str:
     if load_format in _PLAIN_FORMATS:
         return "auto"
     options = load_config.model_loader_extra_config  # which may say what to load
-    return f"{load_format} {json.dumps(options, sort_keys=True, default=repr)}" if options else load_format
+    return (
+        f"{load_format} {json.dumps(options, sort_keys=True, default=repr)}"
+        if options
+        else load_format
+    )
 
 
 def _weight_files(source: Path) -> list[Path]:

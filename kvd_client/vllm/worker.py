@@ -54,7 +54,9 @@ class WorkerHalf:
         self._has_slept = False  # since the last step
         self._log = Throttled()
         name = name_of(rank.identity.at_start)
-        self._namespaces = tuple(Namespace.of(name, share.loads, group) for group, share in enumerate(shares))
+        self._namespaces = tuple(
+            Namespace.of(name, share.loads, group) for group, share in enumerate(shares)
+        )
         self._name = name
         self._current: Attachments | None = self._attach(name, rank.identity.at_start)
         self._move_to: Fields | None = None  # which waits while there is no KV cache to attach
@@ -72,7 +74,9 @@ class WorkerHalf:
             self._rank.adapters.tell(lora_request)
         rank = self._rank
         if jobs.inquiry is not None and (not self._report or self._report.inquiry != jobs.inquiry):
-            self._report = Report(jobs.inquiry, rank.number, rank.identity, self._namespaces, rank.weights.examine())
+            self._report = Report(
+                jobs.inquiry, rank.number, rank.identity, self._namespaces, rank.weights.examine()
+            )
         if rank.weights.was_written:
             self._outcomes.wants_inquiry = True
         elif jobs.inquiry is not None and self._report:
@@ -86,7 +90,12 @@ class WorkerHalf:
             for part in job.parts
             if part.group in loaders
         ]
-        self._follow(job, futures, job.request_id, None if attachments else "the weights or the adapter have changed")
+        self._follow(
+            job,
+            futures,
+            job.request_id,
+            None if attachments else "the weights or the adapter have changed",
+        )
 
     def store(self, job: StoreJob) -> None:
         attachments = self._attachments_for(job.target, has_computed=True)
@@ -103,7 +112,10 @@ class WorkerHalf:
                     salt=job.target.salt,
                     boot=job.boot,
                     chained=part.chained,
-                    turn=((share.turn + job.job) % share.turns, share.turns),  # rotated: most stores are one block
+                    turn=(
+                        (share.turn + job.job) % share.turns,
+                        share.turns,
+                    ),  # rotated: most stores are one block
                     tokens=part.tokens,
                     extra_keys=part.extra_keys,
                     about=part.about,
@@ -133,7 +145,9 @@ class WorkerHalf:
                 self._outcomes.ended.append(job)
                 if copy.overdue:
                     continue
-                trouble: object = next(filter(None, (each.exception() for each in copy.futures)), copy.refusal)
+                trouble: object = next(
+                    filter(None, (each.exception() for each in copy.futures)), copy.refusal
+                )
             elif now > copy.deadline and not copy.overdue:
                 copy.overdue, trouble = True, "the daemon missed its deadline"
                 self._outcomes.overdue.append(job)
@@ -142,7 +156,10 @@ class WorkerHalf:
             if copy.request_id is not None:
                 loaded[copy.request_id] = not trouble
             if trouble:
-                self._log.warning("a store failed: %s" if copy.request_id is None else "a load failed: %s", trouble)
+                self._log.warning(
+                    "a store failed: %s" if copy.request_id is None else "a load failed: %s",
+                    trouble,
+                )
         self._close_retired()
         return loaded
 
@@ -160,7 +177,9 @@ class WorkerHalf:
         self._is_asleep = True
         detaches = [cache.suspend() for cache in self._caches]
         if not _wait_for_all(detaches, deadline):
-            log.warning("kvd has not let go of the KV cache, whose GPU memory stays in use until kvd answers or exits")
+            log.warning(
+                "kvd has not let go of the KV cache, whose GPU memory stays in use until kvd answers or exits"
+            )
 
     def wake(self) -> None:
         self._is_asleep = False
@@ -176,7 +195,12 @@ class WorkerHalf:
 
     @property
     def _caches(self) -> set[Cache]:
-        everything = [self._current, self._former, *self._leaving, *(old for old, _ in self._retiring)]
+        everything = [
+            self._current,
+            self._former,
+            *self._leaving,
+            *(old for old, _ in self._retiring),
+        ]
         return {cache for attachments in everything if attachments for cache in attachments.caches}
 
     def _move_if_awake(self) -> None:
@@ -224,18 +248,25 @@ class WorkerHalf:
         return self._former
 
     def _close_retired(self) -> None:
-        for retired in [(old, jobs) for old, jobs in self._retiring if jobs.isdisjoint(self._copies)]:
+        for retired in [
+            (old, jobs) for old, jobs in self._retiring if jobs.isdisjoint(self._copies)
+        ]:
             self._retiring.remove(retired)
             retired[0].close()
 
     def _finish_copies(self, deadline: float) -> None:
         """Lets the last stores finish, since the next engine, or a decoder, is the one that will want them."""
-        _wait_for_all([each for copy in self._copies.values() if not copy.overdue for each in copy.futures], deadline)
+        _wait_for_all(
+            [each for copy in self._copies.values() if not copy.overdue for each in copy.futures],
+            deadline,
+        )
 
     def _report_attaches(self) -> None:
         attaches = [cache.attached for cache in self._caches]
         if not _wait_for_all(attaches, time.monotonic() + self._timeout):
-            log.warning("kvd has not answered yet, perhaps because it is pinning its pool; caching starts when it does")
+            log.warning(
+                "kvd has not answered yet, perhaps because it is pinning its pool; caching starts when it does"
+            )
         elif error := next(filter(None, (each.exception() for each in attaches)), None):
             log.warning("serving uncached: %s", error)
         else:
@@ -248,7 +279,9 @@ class WorkerHalf:
         request_id: str | None = None,
         refusal: str | None = None,
     ) -> None:
-        nbytes = sum(len(part.block_ids) * self._namespaces[part.group].entry_bytes for part in job.parts)
+        nbytes = sum(
+            len(part.block_ids) * self._namespaces[part.group].entry_bytes for part in job.parts
+        )
         deadline = time.monotonic() + self._timeout + nbytes / _SLOWEST_BYTES_PER_SECOND
         self._copies[job.job] = _Copy(futures, deadline, request_id, refusal=refusal)
 

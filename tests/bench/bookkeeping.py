@@ -25,10 +25,18 @@ class Full:
     def __init__(self, stack, entries):
         daemons = stack.enter_context(Daemons(show_logs=False))
         self._collected = daemons.directory / "collected"
-        variables = {"PYTHONPATH": str(Path(__file__).with_name("collector")), "COLLECTED": str(self._collected)}
-        self._daemon, self._entries = daemons.member(pool=entries * ENTRY, variables=variables), entries
+        variables = {
+            "PYTHONPATH": str(Path(__file__).with_name("collector")),
+            "COLLECTED": str(self._collected),
+        }
+        self._daemon, self._entries = (
+            daemons.member(pool=entries * ENTRY, variables=variables),
+            entries,
+        )
         engine = Engine(Layout(1, LONG, 1, ENTRY, 16))
-        self._cache = stack.enter_context(Client(self._daemon.run_dir)).attach(engine.memory, engine.layout, "bench")
+        self._cache = stack.enter_context(Client(self._daemon.run_dir)).attach(
+            engine.memory, engine.layout, "bench"
+        )
         self._prompts = deque(maxlen=entries // 2 // LONG)
         for _ in range(3 * entries // 2 // BLOCKS):
             self.store(LONG)
@@ -37,7 +45,10 @@ class Full:
         """Until it is sealed. Each block evicts another."""
         hashes, start = new_hashes(BLOCKS), time.perf_counter()
         for first in range(0, BLOCKS, blocks):
-            assert self._cache.store(hashes[first : first + blocks], range(blocks)).result().stored == blocks
+            assert (
+                self._cache.store(hashes[first : first + blocks], range(blocks)).result().stored
+                == blocks
+            )
         until(lambda: not self._daemon.status()["pool"]["unsealed"])
         seconds = time.perf_counter() - start
         self._prompts.extend(hashes[first : first + LONG] for first in range(0, BLOCKS, LONG))
@@ -46,7 +57,10 @@ class Full:
     def lookup(self, blocks):
         """With its release, of prompts from all over the index."""
         prompts = random.sample(self._prompts, BLOCKS // LONG)
-        parts, found = [each[first : first + blocks] for each in prompts for first in range(0, LONG, blocks)], 0
+        parts, found = (
+            [each[first : first + blocks] for each in prompts for first in range(0, LONG, blocks)],
+            0,
+        )
         start = time.perf_counter()
         for hashes in parts:
             hit = self._cache.lookup(hashes).result()
@@ -70,16 +84,35 @@ def rows(rounds):
         small, large = (Full(stack, entries) for entries in (SMALL, LARGE))
         for name in ("store", "lookup"):
             cases = {"base": (small, SHORT), "large": (large, SHORT), "long": (small, LONG)}
-            samples = in_turns(rounds, **{key: partial(getattr(each, name), n) for key, (each, n) in cases.items()})
+            samples = in_turns(
+                rounds, **{key: partial(getattr(each, name), n) for key, (each, n) in cases.items()}
+            )
             work = f"{name.capitalize()}, a block"
-            yield Row(f"{work}: 1,000,000 entries", "us", samples["large"], "100,000", samples["base"], 1.5)
+            yield Row(
+                f"{work}: 1,000,000 entries",
+                "us",
+                samples["large"],
+                "100,000",
+                samples["base"],
+                1.5,
+            )
             yield Row(f"{work}: 8,192 a prompt", "us", samples["long"], "512", samples["base"], 1.5)
         samples = in_turns(rounds, small=small.collection, large=large.collection)
         yield Row(
-            "Full garbage collection: 1,000,000 entries", "ms", samples["large"], "100,000", samples["small"], 1.5
+            "Full garbage collection: 1,000,000 entries",
+            "ms",
+            samples["large"],
+            "100,000",
+            samples["small"],
+            1.5,
         )
         for each, entries in [(small, SMALL), (large, LARGE)]:
             budget = 150 + entries * 512 / 1e6
             yield Row(
-                f"Memory beyond the pool: {entries:,} entries", "MB", [each.memory() / 1e6], "the budget", [budget], 1
+                f"Memory beyond the pool: {entries:,} entries",
+                "MB",
+                [each.memory() / 1e6],
+                "the budget",
+                [budget],
+                1,
             )

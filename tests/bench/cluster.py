@@ -17,7 +17,9 @@ LAYOUT = Layout(layers=1, blocks=512, heads=1, head_bytes=256, block_tokens=16)
 
 def requests(nodes):
     counters = [node.status()["counters"] for node in nodes]
-    asked = sum(each["peer_requests"][kind] for each in counters for kind in ("find", "pull", "release"))
+    asked = sum(
+        each["peer_requests"][kind] for each in counters for kind in ("find", "pull", "release")
+    )
     return asked + sum(each["directory_requests"]["read"] for each in counters)
 
 
@@ -28,10 +30,19 @@ def measure(count, with_directory, lookups):
         ports.add(free_port())
     with Daemons(show_logs=False) as daemons, ExitStack() as stack:
         server = Valkey(daemons)
-        peers, flags = ([], [f"--directory={server.url}", "--directory-timeout=10s"]) if with_directory else (ports, [])
+        peers, flags = (
+            ([], [f"--directory={server.url}", "--directory-timeout=10s"])
+            if with_directory
+            else (ports, [])
+        )
         nodes = [daemons.member(*peers, port=port, flags=flags) for port in ports]
         until(lambda: all(node.peer_states().count("up") == count - 1 for node in nodes), 120)
-        until(lambda: not with_directory or all(node.status()["directory"]["members"] == count for node in nodes))
+        until(
+            lambda: (
+                not with_directory
+                or all(node.status()["directory"]["members"] == count for node in nodes)
+            )
+        )
         engines = [stack.enter_context(Rank(node, LAYOUT)) for node in nodes]
         pairs = [randomness.sample(engines, 2) for _ in range(lookups)]
         for number, (writer, _) in enumerate(pairs):
@@ -50,7 +61,11 @@ def server_costs(prompts=200):
         server = Valkey(daemons)
         flags = [f"--directory={server.url}", "--directory-timeout=10s", "--peer-refresh=60s"]
         nodes = [daemons.member(flags=flags, pool="64MiB") for _ in range(2)]
-        until(lambda: nodes[0].peer_states() == ["up"] and nodes[0].status()["directory"]["members"] == 2)
+        until(
+            lambda: (
+                nodes[0].peer_states() == ["up"] and nodes[0].status()["directory"]["members"] == 2
+            )
+        )
 
         def cost(work, count):
             before = server.client.info()
@@ -62,10 +77,14 @@ def server_costs(prompts=200):
 
         with Rank(nodes[0], LAYOUT) as engine:
             hints = 512 * prompts
-            write, size = cost(lambda: [engine.store(prompt(each, 512)) for each in range(prompts)], hints)
+            write, size = cost(
+                lambda: [engine.store(prompt(each, 512)) for each in range(prompts)], hints
+            )
             read, _ = cost(lambda: [engine.peek(prompt("absent", 512)) for _ in range(1000)], 1000)
             remove, _ = cost(nodes[0].purge, hints)
-    print(f"The server takes {write:.1f} us and {size:.0f} bytes to add a hint, {remove:.1f} us to remove one,")
+    print(
+        f"The server takes {write:.1f} us and {size:.0f} bytes to add a hint, {remove:.1f} us to remove one,"
+    )
     print(f"and {read:.0f} us for a lookup that finds nothing.")
 
 
@@ -74,7 +93,9 @@ if __name__ == "__main__":
     parser.add_argument("--daemons", type=int, nargs="+", default=[2, 8, 32])
     parser.add_argument("--lookups", type=int, default=100)
     arguments = parser.parse_args()
-    print("Requests a lookup, each with one reply\ndaemons   asking all: hit   miss   directory: hit   miss")
+    print(
+        "Requests a lookup, each with one reply\ndaemons   asking all: hit   miss   directory: hit   miss"
+    )
     for count in arguments.daemons:
         figures = [each for way in (False, True) for each in measure(count, way, arguments.lookups)]
         print("{:7}{:18.1f}{:7.1f}{:17.1f}{:7.1f}".format(count, *figures), flush=True)

@@ -29,7 +29,8 @@ def start(daemons, transfers, variables=dict):
                 transfer,
                 daemons.directory / f"vllm{free_port()}.log",
                 model=os.environ["MODEL"],
-                variables={"VLLM_SERVER_DEV_MODE": "1", "LMCACHE_TRACK_USAGE": "false"} | variables(),
+                variables={"VLLM_SERVER_DEV_MODE": "1", "LMCACHE_TRACK_USAGE": "false"}
+                | variables(),
             )
         )
         for transfer in transfers
@@ -47,12 +48,25 @@ def lmcache(daemons):
     )
     command = [str(Path(sys.executable).with_name("lmcache")), *flags.split()]
     variables = {"LMCACHE_TRACK_USAGE": "false", "LMCACHE_LOG_LEVEL": "WARNING"}
-    process = daemons.enter_context(launch.child(command, log := daemons.directory / "lmcache.log", variables))
-    until(lambda: process.poll() is not None or answers(f"http://127.0.0.1:{http}/healthcheck"), 120)
+    process = daemons.enter_context(
+        launch.child(command, log := daemons.directory / "lmcache.log", variables)
+    )
+    until(
+        lambda: process.poll() is not None or answers(f"http://127.0.0.1:{http}/healthcheck"), 120
+    )
     assert process.poll() is None, log.read_text()
-    extra = {"host": "tcp://127.0.0.1", "port": port, "mp_transfer_mode": "lmcache_driven", "eager_prefetch": True}
+    extra = {
+        "host": "tcp://127.0.0.1",
+        "port": port,
+        "mp_transfer_mode": "lmcache_driven",
+        "eager_prefetch": True,
+    }
     extra = {f"lmcache.mp.{name}": value for name, value in extra.items()}
-    return {"kv_connector": "LMCacheMPConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
+    return {
+        "kv_connector": "LMCacheMPConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": extra,
+    }
 
 
 def hits_and_misses(rounds):
@@ -72,14 +86,21 @@ def hits_and_misses(rounds):
 
         samples = in_turns(
             3 * rounds,
-            **{name: partial(first_token, each) for name, each in [("local", plain), ("ours", kvd), ("theirs", rival)]},
+            **{
+                name: partial(first_token, each)
+                for name, each in [("local", plain), ("ours", kvd), ("theirs", rival)]
+            },
         )
         ours, theirs = (
             [hit - local for hit, local in zip(samples[key], samples["local"], strict=True)]
             for key in ("ours", "theirs")
         )
-        yield Row("vLLM, first token on a hit, less a local hit's", "ms", ours, "LMCache", theirs, 0.5)
-        yield Row("vLLM, first token on a hit", "ms", samples["ours"], "a local hit", samples["local"])
+        yield Row(
+            "vLLM, first token on a hit, less a local hit's", "ms", ours, "LMCache", theirs, 0.5
+        )
+        yield Row(
+            "vLLM, first token on a hit", "ms", samples["ours"], "a local hit", samples["local"]
+        )
 
         def throughput(server, seeds):
             """One request at a time: the way that several fall into batches matters more than the connector."""
@@ -95,7 +116,14 @@ def hits_and_misses(rounds):
                 for name, each in [("ours", kvd), ("none", plain)]
             },
         )
-        yield Row("vLLM, throughput with no hits", "tokens/s", samples["ours"], "no connector", samples["none"], 0.98)
+        yield Row(
+            "vLLM, throughput with no hits",
+            "tokens/s",
+            samples["ours"],
+            "no connector",
+            samples["none"],
+            0.98,
+        )
 
 
 def hand_offs(rounds):
@@ -105,12 +133,20 @@ def hand_offs(rounds):
         ours = start(daemons, [vllm_server.connector(each.run_dir) for each in nodes])
         nixl = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
         side = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"}
-        theirs = start(daemons, [nixl] * 2, lambda: UCX | side | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())})
+        theirs = start(
+            daemons,
+            [nixl] * 2,
+            lambda: UCX | side | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())},
+        )
         answered = {}
 
         def first_token(servers, seeds):
             prompt = tokens(seed := next(seeds), 1000)
-            asked = {"prompt": prompt, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+            asked = {
+                "prompt": prompt,
+                "max_tokens": 1,
+                "kv_transfer_params": {"do_remote_decode": True},
+            }
             params = post(servers[0], "/v1/completions", **asked)["kv_transfer_params"]
             answer = servers[1].complete(prompt, 4, kv_transfer_params=params)
             assert answered.setdefault(seed, answer.tokens) == answer.tokens
@@ -125,5 +161,10 @@ def hand_offs(rounds):
         )
         assert nodes[1].counter("handoffs")["pulled"] == 1 + rounds
         seconds = nodes[1].status()["histograms"]["handoff_seconds"][""]["sum"] / (1 + rounds)
-        print(f"kvd: {1000 * seconds:.0f} ms from a ticket until its blocks are in the pool", file=sys.stderr)
-    yield Row("vLLM, first token after a prefill", "ms", samples["ours"], "NIXL", samples["theirs"], 1.0)
+        print(
+            f"kvd: {1000 * seconds:.0f} ms from a ticket until its blocks are in the pool",
+            file=sys.stderr,
+        )
+    yield Row(
+        "vLLM, first token after a prefill", "ms", samples["ours"], "NIXL", samples["theirs"], 1.0
+    )

@@ -118,7 +118,10 @@ def wait(futures):
 def measure(node, rounds):
     shares, costs = zip(*[node.loads() for _ in range(1 + rounds)][1:], strict=True)
     is_met = median(shares) >= LEAST_SHARE and median(costs) <= MOST_CPU_MS
-    alone, behind = (median(node.small_load(behind_large_ones=busy) for _ in range(rounds)) for busy in (False, True))
+    alone, behind = (
+        median(node.small_load(behind_large_ones=busy) for _ in range(rounds))
+        for busy in (False, True)
+    )
     return [
         f"{median(shares):.2f}x ({min(shares):.2f}-{max(shares):.2f})",
         f"{median(costs):.1f} ms",

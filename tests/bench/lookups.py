@@ -33,9 +33,14 @@ def rows(rounds):
     with launch.two_daemons(POOL) as daemons, baselines.far_end(1 << 20) as far_end:
         pipe, theirs = multiprocessing.Pipe()
         run_dirs = [each.status()["run_dir"] for each in daemons]
-        multiprocessing.get_context("spawn").Process(target=bulk, args=(run_dirs, theirs), daemon=True).start()
+        multiprocessing.get_context("spawn").Process(
+            target=bulk, args=(run_dirs, theirs), daemon=True
+        ).start()
         engine, hashes = Engine(Layout(1, 512, 1, 4096, 16)), new_hashes(512)
-        cache, payload = daemons[1].attach(engine.memory, engine.layout, "lookups"), b"".join(hashes)
+        cache, payload = (
+            daemons[1].attach(engine.memory, engine.layout, "lookups"),
+            b"".join(hashes),
+        )
         cache.store(hashes, range(512)).result()
 
         def lookup(pause):
@@ -70,4 +75,6 @@ def rows(rounds):
         )
         pipe.send("")
     yield Row("Lookup of 512 blocks", "us", samples["ours"], "ZMQ echo", samples["echo"], 3)
-    yield Row("Its p99 under bulk copies and pulls", "us", samples["busy"], "idle p99", samples["idle"], 5)
+    yield Row(
+        "Its p99 under bulk copies and pulls", "us", samples["busy"], "idle p99", samples["idle"], 5
+    )

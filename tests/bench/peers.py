@@ -7,7 +7,9 @@ from pathlib import Path
 
 from . import bookkeeping, copies, engines, lookups, pulls, report
 
-PARTS = {each.__name__.rpartition(".")[2]: each.rows for each in (copies, pulls, lookups, bookkeeping)}
+PARTS = {
+    each.__name__.rpartition(".")[2]: each.rows for each in (copies, pulls, lookups, bookkeeping)
+}
 PARTS |= {"hits": engines.hits_and_misses, "hand-offs": engines.hand_offs}
 
 if __name__ == "__main__":
@@ -19,7 +21,9 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if arguments.rounds < 2:
         parser.error("a spread needs at least two rounds")
-    print(f"Medians and quartiles of {arguments.rounds} rounds on {len(os.sched_getaffinity(0))} CPUs\n\n{report.HEAD}")
+    print(
+        f"Medians and quartiles of {arguments.rounds} rounds on {len(os.sched_getaffinity(0))} CPUs\n\n{report.HEAD}"
+    )
     rows = []
     for part in arguments.only:
         for row in PARTS[part](arguments.rounds):

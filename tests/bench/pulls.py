@@ -22,7 +22,11 @@ SETTINGS = {
         UCX | {"UCX_TCP_TX_SEG_SIZE": "4M", "UCX_TCP_RX_SEG_SIZE": "4M"},
     ],
     "Mooncake": [
-        {"MC_TCP_ENABLE_CONNECTION_POOL": "1", "MC_TCP_SLICE_SIZE": str(kib << 10), "MC_TCP_LANES_PER_PEER": str(lanes)}
+        {
+            "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+            "MC_TCP_SLICE_SIZE": str(kib << 10),
+            "MC_TCP_LANES_PER_PEER": str(lanes),
+        }
         for kib in (64, 512, 2048)
         for lanes in (1, 4)
     ],
@@ -48,8 +52,16 @@ def rival(stack, kind, variables):
     ends = []
     for role in ("source", "puller"):
         command = [sys.executable, "-m", "bench.transports", kind, role]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True, "bufsize": 1}
-        ends.append(stack.enter_context(subprocess.Popen(command, env=os.environ | variables, **pipes)))
+        pipes = {
+            "stdin": subprocess.PIPE,
+            "stdout": subprocess.PIPE,
+            "stderr": log,
+            "text": True,
+            "bufsize": 1,
+        }
+        ends.append(
+            stack.enter_context(subprocess.Popen(command, env=os.environ | variables, **pipes))
+        )
         stack.callback(ends[-1].kill)
     ends[1].stdin.write(ends[0].stdout.readline())
 
@@ -70,7 +82,10 @@ def rival(stack, kind, variables):
 def rows(rounds):
     best = {kind: best_settings(kind) for kind in SETTINGS}
     with ExitStack() as stack:
-        large, small = (Blocks(each, *stack.enter_context(launch.two_daemons(POOL))) for each in (64 << 10, 4 << 10))
+        large, small = (
+            Blocks(each, *stack.enter_context(launch.two_daemons(POOL)))
+            for each in (64 << 10, 4 << 10)
+        )
         far_end, plain = stack.enter_context(baselines.far_end(GIB)), baselines.pool_like(GIB)
         samples = in_turns(
             5 * rounds // 3,
@@ -80,6 +95,12 @@ def rows(rounds):
             mooncake=rival(stack, "Mooncake", best["Mooncake"]),
             tcp=lambda: GIB / far_end.tcp_seconds(plain) / 1e9,
         )
-    for name, key, target in [("NIXL", "nixl", 1.0), ("Mooncake", "mooncake", 1.2), ("raw TCP", "tcp", 0.9)]:
+    for name, key, target in [
+        ("NIXL", "nixl", 1.0),
+        ("Mooncake", "mooncake", 1.2),
+        ("raw TCP", "tcp", 0.9),
+    ]:
         yield Row("Pull, 2 MiB entries", "GB/s", samples["large"], name, samples[key], target)
-    yield Row("Pull, 128 KiB entries", "GB/s", samples["small"], "2 MiB entries", samples["large"], 0.7)
+    yield Row(
+        "Pull, 128 KiB entries", "GB/s", samples["small"], "2 MiB entries", samples["large"], 0.7
+    )

@@ -32,7 +32,9 @@ class Row(NamedTuple):
     @property
     def is_met(self):
         reached = self.ratio >= self.target if self.is_rate else self.ratio <= self.target
-        return reached or (self.is_parity and (self.target <= 1 if self.is_rate else self.target >= 1))
+        return reached or (
+            self.is_parity and (self.target <= 1 if self.is_rate else self.target >= 1)
+        )
 
 
 def in_turns(rounds, **contenders):
@@ -52,29 +54,52 @@ def spread(samples):
 def figure(samples, unit):
     digits = 2 if median(samples) < 10 else 1 if median(samples) < 100 else 0
     text = f"{median(samples):.{digits}f} {unit}"
-    return text + " ({:.{digits}f}-{:.{digits}f})".format(*spread(samples), digits=digits) * (len(samples) > 1)
+    return text + " ({:.{digits}f}-{:.{digits}f})".format(*spread(samples), digits=digits) * (
+        len(samples) > 1
+    )
 
 
 def line(row):
     target = f"{'at least' if row.is_rate else 'at most'} {row.target:g}x" if row.target else ""
-    verdict = "**missed**" if row.target and not row.is_met else "parity" if row.is_parity else "met" * bool(row.target)
-    cells = row.work, figure(row.ours, row.unit), row.beside, figure(row.theirs, row.unit), f"{row.ratio:.2f}x"
+    verdict = (
+        "**missed**"
+        if row.target and not row.is_met
+        else "parity"
+        if row.is_parity
+        else "met" * bool(row.target)
+    )
+    cells = (
+        row.work,
+        figure(row.ours, row.unit),
+        row.beside,
+        figure(row.theirs, row.unit),
+        f"{row.ratio:.2f}x",
+    )
     return f"| {' | '.join([*cells, target, verdict])} |"
 
 
 def chart(rows):
     """The rows that have a rival, or memcpy or TCP, beside them."""
-    rows = [row for row in rows if row.target and row.beside.startswith(("NIXL", "Moon", "LMCache", "memcpy", "raw"))]
+    rows = [
+        row
+        for row in rows
+        if row.target and row.beside.startswith(("NIXL", "Moon", "LMCache", "memcpy", "raw"))
+    ]
     parts = ['<rect width="100%" height="100%" fill="white"/>']
     for number, row in enumerate(rows):
         top, most = 16 + 62 * number, max(spread(row.ours)[1], spread(row.theirs)[1])
         better = "more" if row.is_rate else "less"
-        parts.append(f'<text x="10" y="{top}" font-weight="bold">{row.work} ({better} is better)</text>')
+        parts.append(
+            f'<text x="10" y="{top}" font-weight="bold">{row.work} ({better} is better)</text>'
+        )
         for y, name, samples, colour in [
             (top + 7, "kvd", row.ours, "#1f6feb"),
             (top + 24, row.beside, row.theirs, "#aab"),
         ]:
-            width, (low, high) = 420 * median(samples) / most, (110 + 420 * each / most for each in spread(samples))
+            width, (low, high) = (
+                420 * median(samples) / most,
+                (110 + 420 * each / most for each in spread(samples)),
+            )
             parts += [
                 f'<text x="10" y="{y + 11}">{name}</text>',
                 f'<rect x="110" y="{y}" width="{max(0, width):.0f}" height="14" fill="{colour}"/>',

@@ -21,7 +21,9 @@ class Nixl:
     def __init__(self, address, *, is_source):
         from nixl_cu12 import nixl_agent, nixl_agent_config
 
-        self._agent = nixl_agent(f"agent{os.getpid()}", nixl_agent_config(enable_prog_thread=is_source))
+        self._agent = nixl_agent(
+            f"agent{os.getpid()}", nixl_agent_config(enable_prog_thread=is_source)
+        )
         self._agent.register_memory([(address, GIB, 0, "")], "DRAM")
         self.name, self._address = self._agent.get_agent_metadata().hex(), address
 
@@ -30,7 +32,9 @@ class Nixl:
             self._agent.get_xfer_descs([(base + each, ENTRY, 0) for each in OFFSETS], "DRAM")
             for base in (self._address, address)
         ]
-        self._handle = self._agent.initialize_xfer("READ", *ends, self._agent.add_remote_agent(bytes.fromhex(name)))
+        self._handle = self._agent.initialize_xfer(
+            "READ", *ends, self._agent.add_remote_agent(bytes.fromhex(name))
+        )
 
     def pull(self):
         state = self._agent.transfer(self._handle)
@@ -62,7 +66,10 @@ def serve(kind, role):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # the libraries print
     memory = pool_like(GIB)
-    words, address = np.frombuffer(memory, np.uint64), ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    words, address = (
+        np.frombuffer(memory, np.uint64),
+        ctypes.addressof(ctypes.c_char.from_buffer(memory)),
+    )
     end = {"NIXL": Nixl, "Mooncake": Mooncake}[kind](address, is_source=role == "source")
     if role == "source":
         words[:] = np.random.default_rng().bit_generator.random_raw(len(words))

@@ -22,7 +22,9 @@ class Blocks:
         self.source, self.target, self._holder = Engine(layout), Engine(layout), holder
         self.source.fill()
         self.writer = holder.attach(self.source.memory, layout, "bench")
-        self.near, self.far = (each.attach(self.target.memory, layout, "bench") for each in (holder, puller))
+        self.near, self.far = (
+            each.attach(self.target.memory, layout, "bench") for each in (holder, puller)
+        )
         self.seal_rates = []
         self.store()
 
@@ -46,6 +48,10 @@ class Blocks:
     def pull(self):
         """Entries are verified in order, so all are in the pool once the last can be loaded."""
         self.store()
-        result = rate(lambda: self.far.load(self.far.lookup(self.hashes).result(), [0], start=self.count - 1).result())
+        result = rate(
+            lambda: self.far.load(
+                self.far.lookup(self.hashes).result(), [0], start=self.count - 1
+            ).result()
+        )
         self.load(self.far)
         return result

@@ -27,7 +27,11 @@ def join(daemons, server, count, *flags, **keywords):
 
 def sees(node, count):
     directory = node.status()["directory"]
-    return (directory["state"], directory["members"], node.peer_states()) == ("up", count, ["up"] * (count - 1))
+    return (directory["state"], directory["members"], node.peer_states()) == (
+        "up",
+        count,
+        ["up"] * (count - 1),
+    )
 
 
 def finds(node):
@@ -80,14 +84,21 @@ def test_sampled_hints_find_what_is_only_on_a_disk(daemons, rank, server):
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze", "wipe", "full"])
-def test_known_peers_go_on_without_the_directory_and_the_hints_come_back(daemons, rank, server, fault):
-    a, b, _ = nodes = join(daemons, server, 3, "--peer-refresh=5s" if fault == "wipe" else "--peer-refresh=300ms")
+def test_known_peers_go_on_without_the_directory_and_the_hints_come_back(
+    daemons, rank, server, fault
+):
+    a, b, _ = nodes = join(
+        daemons, server, 3, "--peer-refresh=5s" if fault == "wipe" else "--peer-refresh=300ms"
+    )
     writer, reader = rank(a), rank(b)
     writer.store(prompt("before", 5))
     until(lambda: server.hints() == 5)
     harm, mend = {
         "kill": (server.kill, server.start),
-        "freeze": [lambda each=each: server.process.send_signal(each) for each in (signal.SIGSTOP, signal.SIGCONT)],
+        "freeze": [
+            lambda each=each: server.process.send_signal(each)
+            for each in (signal.SIGSTOP, signal.SIGCONT)
+        ],
         "wipe": (server.client.flushall, bool),
         "full": [lambda each=each: server.client.config_set("maxmemory", each) for each in (1, 0)],
     }[fault]
@@ -160,10 +171,14 @@ def test_record_without_the_secret_is_never_dialled(daemons, server):
 
 
 def test_password_and_tls_are_used_and_never_shown(daemons, rank):
-    key, certificate, password = (daemons.directory / name for name in ("key", "certificate", "password"))
+    key, certificate, password = (
+        daemons.directory / name for name in ("key", "certificate", "password")
+    )
     request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=valkey -addext subjectAltName=IP:127.0.0.1"
     programs.require("openssl")
-    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    subprocess.run(
+        [*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
+    )
     options = ["--port", "0", "--tls-port", "{port}", "--tls-auth-clients", "no", "--tls-key-file"]
     server = Valkey(daemons, *options, key, "--tls-cert-file", certificate, password="hush@1")
     password.write_text("hush@1\r\n")
@@ -190,12 +205,20 @@ def test_password_and_tls_are_used_and_never_shown(daemons, rank):
 
 def test_bad_directory_settings_are_refused(daemons):
     (secret := daemons.directory / "secret").write_text("long enough for a test")
-    common = f"--run-dir={daemons.directory / 'x'}", "--pool-size=1MiB", "--http=off", f"--secret-file={secret}"
+    common = (
+        f"--run-dir={daemons.directory / 'x'}",
+        "--pool-size=1MiB",
+        "--http=off",
+        f"--secret-file={secret}",
+    )
     for flags, message in [
         (["--directory=redis://127.0.0.1:1"], "needs --listen"),
         (["--directory=http://:hush@127.0.0.1:1"], "write redis://HOST:PORT"),
         (["--directory=redis://:hush/@127.0.0.1:1"], "percent-encoded"),
-        (["--listen=127.0.0.1:0", "--directory=redis://:hush@127.0.0.1:1?colour=red"], "bad option"),
+        (
+            ["--listen=127.0.0.1:0", "--directory=redis://:hush@127.0.0.1:1?colour=red"],
+            "bad option",
+        ),
         (["--hint-every=3"], "power of two"),
     ]:
         line = refusal("serve", *common, *flags)

@@ -52,7 +52,11 @@ def test_peers_pin_at_most_half_of_the_pool(daemons, rank, caller):
     for name in "abcde":
         engine.store(prompt(name, 20))
     for lease, name in enumerate("abcda"):
-        caller.send(msgpack.encode((1, messages.Find(lease, [Want(engine.cache.namespace, prompt(name, 20))]))))
+        caller.send(
+            msgpack.encode(
+                (1, messages.Find(lease, [Want(engine.cache.namespace, prompt(name, 20))]))
+            )
+        )
         offered.append(len(msgpack.decode(caller.recv())[2]["groups"][0]["positions"]))
     assert offered == [20, 20, 10, 0, 20]
     assert engine.store(prompt("new", 40)).stored == engine.fetch(prompt("new", 40)) == 40

@@ -16,7 +16,11 @@ PATIENT = "--peer-lookup-timeout=10s"
 
 
 def up(daemon):
-    return {peer["address"].rpartition(":")[0] for peer in daemon.status()["peers"] if peer["state"] == "up"}
+    return {
+        peer["address"].rpartition(":")[0]
+        for peer in daemon.status()["peers"]
+        if peer["state"] == "up"
+    }
 
 
 def test_nodes_join_and_leave_by_a_name_with_many_addresses(network, rank):
@@ -29,7 +33,10 @@ def test_nodes_join_and_leave_by_a_name_with_many_addresses(network, rank):
     for node in (b, c):
         rank(node).store(prompt(node.run_dir, 4))
     assert [reader.fetch(prompt(node.run_dir, 4)) for node in (b, c)] == [4, 0]
-    assert (a.status()["listen"], a.status()["peers"][1]["transport"]) == (f"10.7.0.1:{PORT}", "tcp/eth0")
+    assert (a.status()["listen"], a.status()["peers"][1]["transport"]) == (
+        f"10.7.0.1:{PORT}",
+        "tcp/eth0",
+    )
     network.name(kvd=["10.7.0.1", "10.7.0.3"])
     until(lambda: a.peer_states() == ["self", "leaving", "up"])
     assert reader.fetch(prompt(c.run_dir, 4)) == 4
@@ -68,7 +75,9 @@ def test_wildcard_takes_the_default_route_or_the_advertised_address(daemons, net
             f"--run-dir={daemons.directory / 'x'}",
             "--pool-size=1M",
         ]
-        return subprocess.run([*command, *flags, *more], capture_output=True, text=True, timeout=60).stderr
+        return subprocess.run(
+            [*command, *flags, *more], capture_output=True, text=True, timeout=60
+        ).stderr
 
     def ucx_hosts():
         listing = subprocess.check_output([*host, "ss", "-Hltn"], text=True)
@@ -86,16 +95,23 @@ def test_wildcard_takes_the_default_route_or_the_advertised_address(daemons, net
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("finder", ["name", "directory"])
-def test_four_nodes_under_load_outlast_a_partition_a_rolling_restart_and_the_directory(daemons, network, rank, finder):
+def test_four_nodes_under_load_outlast_a_partition_a_rolling_restart_and_the_directory(
+    daemons, network, rank, finder
+):
     """The workers check every byte, and exit on a load that is stuck."""
     network.name(kvd=[f"10.7.0.{number}" for number in range(1, 5)])
     server = Valkey(daemons, host="10.7.0.254", prefix=network.hub)
     flag = f"--peer=kvd:{PORT}" if finder == "name" else f"--directory={server.url}"
     nodes = [
-        network.member(flag, "--peer-timeout=2s", f"--pool-file={daemons.directory / name}", pool="64MiB")
+        network.member(
+            flag, "--peer-timeout=2s", f"--pool-file={daemons.directory / name}", pool="64MiB"
+        )
         for name in "abcd"
     ]
-    engines, workers = list(map(rank, nodes)), [Worker(daemons, node, number) for number, node in enumerate(nodes)]
+    engines, workers = (
+        list(map(rank, nodes)),
+        [Worker(daemons, node, number) for number, node in enumerate(nodes)],
+    )
     serial = iter(range(1 << 30))
 
     def moves(source, target):

@@ -44,7 +44,9 @@ def hashes_of(text):
 class World:
     def __init__(self):
         self.cache, self.catalog = Cache([(0, 7)]), Catalog()
-        self.node = SimpleNamespace(cache=self.cache, disk=SimpleNamespace(catalog=self.catalog), paused=False)
+        self.node = SimpleNamespace(
+            cache=self.cache, disk=SimpleNamespace(catalog=self.catalog), paused=False
+        )
         self.announcer, self.listeners = Announcer(self.node), []
 
     def store(self, hashes, written=True):
@@ -71,7 +73,9 @@ class World:
         )
         self.catalog.segments[number] = segment = Segment(Name(number, 0), 1 << 20)
         entries = [(key, 0) if note else None for key, note in zip(hashes, kept, strict=True)]
-        self.catalog.add(segment, Batch("0", NAMESPACE, 0, entries, [each or None for each in kept]))
+        self.catalog.add(
+            segment, Batch("0", NAMESPACE, 0, entries, [each or None for each in kept])
+        )
 
     def lose(self, hashes):
         if place := self.catalog.find(NAMESPACE, hashes)[-1]:
@@ -99,19 +103,26 @@ class World:
     def _annotate(self, hashes, reservation):
         store = wire.Store(0, None, hashes, [], tokens=[each[-1] for each in hashes])
         self.cache.annotate(
-            reservation.entries, [notes.encode(store, each, "model", 1) for each in reservation.positions]
+            reservation.entries,
+            [notes.encode(store, each, "model", 1) for each in reservation.positions],
         )
 
 
 @settings(max_examples=400)
-@given(st.lists(st.tuples(st.sampled_from(ACTIONS), st.text("ab", min_size=1, max_size=5)), max_size=50))
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(ACTIONS), st.text("ab", min_size=1, max_size=5)), max_size=50
+    )
+)
 def test_index_from_events_equals_lookups(history):
     async def play():
         world = World()
         world.join(None)
         for action, text in history:
             await asyncio.sleep(0) if action == "turn" else getattr(world, action)(hashes_of(text))
-        while world.announcer.is_catching_up("model") or any(feed.stale for feed, _ in world.listeners):
+        while world.announcer.is_catching_up("model") or any(
+            feed.stale for feed, _ in world.listeners
+        ):
             await asyncio.sleep(0)
             world.ask(hashes_of("aa"))
         return world
@@ -125,7 +136,10 @@ def test_index_from_events_equals_lookups(history):
         hit = loadable * boundary.longest([wire.Want(NAMESPACE, hashes)], [lacking])
         assert {index.overlap(hashes) for _, index in world.listeners} == {hit}
         for block_hash, entry, place in zip(
-            hashes, world.cache.find(NAMESPACE, hashes), world.catalog.find(NAMESPACE, hashes), strict=True
+            hashes,
+            world.cache.find(NAMESPACE, hashes),
+            world.catalog.find(NAMESPACE, hashes),
+            strict=True,
         ):
             loadable &= bool(entry or place)
             for _, index in world.listeners:
@@ -154,7 +168,12 @@ def test_parents_that_form_a_ring_are_withdrawn():
 
 def test_block_stays_while_any_salt_has_it():
     forest, retrained = Forest(b""), NAMESPACE.salted(b"new")
-    for namespace, media, left in [(NAMESPACE, 3, 3), (retrained, 1, 3), (NAMESPACE, 2, 3), (NAMESPACE, 0, 1)]:
+    for namespace, media, left in [
+        (NAMESPACE, 3, 3),
+        (retrained, 1, 3),
+        (NAMESPACE, 2, 3),
+        (NAMESPACE, 0, 1),
+    ]:
         forest.set(namespace, b"a", media, note(None))
         assert forest.media_of((0, b"a")) == left
     forest.set(retrained, b"a", 0, None)

@@ -17,7 +17,9 @@ SIZE, SLOTS, MOST_PINNED = 10, 8, 7
 NAMESPACE = Namespace("model", (Segment(1, 2, SIZE // 2),), 1)
 WHOLE, HALVES = 0b11, [0b01, 0b10]
 
-prompts = st.text("ab", min_size=1, max_size=6).map(lambda text: [text[: n + 1].encode() for n in range(len(text))])
+prompts = st.text("ab", min_size=1, max_size=6).map(
+    lambda text: [text[: n + 1].encode() for n in range(len(text))]
+)
 
 
 @dataclass(eq=False)
@@ -101,12 +103,17 @@ class CacheAgainstModel(RuleBasedStateMachine):
         mine = [
             each
             for each in held
-            if each.key != parent and not each.arriving and cells & ~each.written and not cells & each.writing
+            if each.key != parent
+            and not each.arriving
+            and cells & ~each.written
+            and not cells & each.writing
         ]
         for each in mine:
             each.writing |= cells
             each.written &= ~cells
-        assert [hashes[position] for position in reservation.positions] == [each.key for each in mine]
+        assert [hashes[position] for position in reservation.positions] == [
+            each.key for each in mine
+        ]
         assert reservation.dropped == sum(key not in self.model.entries for key in hashes)
         assert bool(reservation.reason) == bool(reservation.dropped)
         self.stores.append((reservation, cells, mine, held))
@@ -155,7 +162,9 @@ class CacheAgainstModel(RuleBasedStateMachine):
         new, held = self.model.reserve(hashes, None)
         for each in new:
             each.arriving = True
-        assert [hashes[position] for position in reservation.positions] == [each.key for each in new]
+        assert [hashes[position] for position in reservation.positions] == [
+            each.key for each in new
+        ]
         self.pulls.append((reservation, new, held))
 
     @precondition(lambda self: self.pulls)
@@ -175,8 +184,15 @@ class CacheAgainstModel(RuleBasedStateMachine):
     def agrees(self):
         self.cache.check_integrity()
         space = self.cache.spaces.get(NAMESPACE)
-        assert {key: self.cache.table.state[entry] for key, entry in (space.entries if space else {}).items()} == {
-            key: State.ARRIVING if each.arriving else State.READY if each.written == WHOLE else State.WRITING
+        assert {
+            key: self.cache.table.state[entry]
+            for key, entry in (space.entries if space else {}).items()
+        } == {
+            key: State.ARRIVING
+            if each.arriving
+            else State.READY
+            if each.written == WHOLE
+            else State.WRITING
             for key, each in self.model.entries.items()
         }
         assert self.cache.slabs.used == SIZE * len(self.model.occupants)

@@ -67,7 +67,9 @@ def test_c_lets_python_run_during_a_batch():
 
 @given(st.integers(0, 50), st.integers(1, 500))
 def test_batches_cover_every_descriptor_once(count, nbytes):
-    descriptors = np.array([[number, 0, 10, 3, 0, 0] for number in range(count)], np.int64).reshape(-1, 6)
+    descriptors = np.array([[number, 0, 10, 3, 0, 0] for number in range(count)], np.int64).reshape(
+        -1, 6
+    )
     pieces = list(batches(descriptors, nbytes))
     assert [row[0] for piece in pieces for row in piece] == list(range(count))
     assert all(len(piece) <= max(1, nbytes // 30) for piece in pieces)

@@ -36,7 +36,9 @@ class Rig:
         self._mappings = []  # they must outlive their jobs
         self._events = {1: self.fences[FIRED]}
         self._callbacks = [
-            ctypes.CFUNCTYPE(c_int, c_uint64)(lambda event: 0 if self._events[event]() else NOT_READY),
+            ctypes.CFUNCTYPE(c_int, c_uint64)(
+                lambda event: 0 if self._events[event]() else NOT_READY
+            ),
             ctypes.CFUNCTYPE(c_int, c_uint64, c_uint64)(self._record),
             ctypes.CFUNCTYPE(c_int, ctypes.POINTER(c_uint64), Handle)(self._open),
             None,
@@ -46,9 +48,14 @@ class Rig:
             None,
         ]
         driver = [ctypes.cast(callback, ctypes.c_void_p).value or 0 for callback in self._callbacks]
-        lanes = [[stream, *range(100 * stream, 100 * stream + _loop.MOST_BATCHES)] for stream in (LOADS, STORES)]
+        lanes = [
+            [stream, *range(100 * stream, 100 * stream + _loop.MOST_BATCHES)]
+            for stream in (LOADS, STORES)
+        ]
         self.fd = os.eventfd(0)
-        self.loop = _loop.new_loop(*(struct.pack(f"{len(each)}P", *each) for each in (driver, *lanes)), self.fd)
+        self.loop = _loop.new_loop(
+            *(struct.pack(f"{len(each)}P", *each) for each in (driver, *lanes)), self.fd
+        )
         self.mapping = self.new_mapping()
         self.thread = threading.Thread(target=_loop.run, args=(self.loop,))
         self.thread.start()
@@ -60,7 +67,16 @@ class Rig:
     def submit(self, number, nbytes, stream=LOADS, *, urgent=False, fence=FIRED, mapping=None):
         offsets = range(number << 40, (number << 40) + nbytes, MIB)
         descriptors = np.array([[offset, offset, MIB, 1, 0, 0] for offset in offsets], np.int64)
-        _loop.submit(self.loop, mapping or self.mapping, number, stream == STORES, urgent, fence, 600, descriptors)
+        _loop.submit(
+            self.loop,
+            mapping or self.mapping,
+            number,
+            stream == STORES,
+            urgent,
+            fence,
+            600,
+            descriptors,
+        )
 
     def take_ended(self):
         self.ended += [number for number, *_ in _loop.take_ended(self.loop)]
@@ -158,7 +174,9 @@ def test_stores_end_in_order_and_urgent_ones_first(rig):
 def test_store_does_not_overtake_one_whose_fence_fired_a_moment_earlier(rig):
     fired = []
     rig.fences[first := b"1" * 64] = lambda: bool(fired)
-    rig.fences[second := b"2" * 64] = lambda: fired.append(True) or True  # both fire just as this one is polled
+    rig.fences[second := b"2" * 64] = lambda: (
+        fired.append(True) or True
+    )  # both fire just as this one is polled
     rig.submit(1, MIB, STORES, fence=first)
     rig.submit(2, 0, STORES, fence=second)
     assert rig.finish(2) == [1, 2]

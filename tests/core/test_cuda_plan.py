@@ -40,7 +40,9 @@ def test_plan_moves_the_same_bytes_within_the_pitch_and_chunk_limits(descriptors
     copies = _loop.plan_store(descriptors, MAX_PITCH, CHUNK_BYTES)
     assert moves(copies) == moves(descriptors.tolist())
     assert all(max(pitches) <= MAX_PITCH for _, _, _, rows, *pitches in copies if rows > 1)
-    chunk_of = {move: row[1] // CHUNK_BYTES for row in descriptors.tolist() for move in moves([row])}
+    chunk_of = {
+        move: row[1] // CHUNK_BYTES for row in descriptors.tolist() for move in moves([row])
+    }
     assert all(len({chunk_of[move] for move in moves([copy])}) == 1 for copy in copies)
 
 

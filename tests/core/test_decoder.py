@@ -18,10 +18,14 @@ DECODERS = [Decoder(tuple[wire.Id, kind]) for kind in KINDS]
 EXCHANGES = [*exchanges(1), *exchanges(2)]
 SAMPLES = [each[side] for each in EXCHANGES for side in ("request", "reply")]
 
-scalars = st.none() | st.booleans() | st.integers(-(1 << 63), (1 << 64) - 1) | st.floats(allow_nan=False)
+scalars = (
+    st.none() | st.booleans() | st.integers(-(1 << 63), (1 << 64) - 1) | st.floats(allow_nan=False)
+)
 values = st.recursive(
     scalars | st.text(max_size=5) | st.binary(max_size=5),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3)
+    ),
     max_leaves=6,
 )
 
@@ -31,7 +35,10 @@ def check(data):
     for decoder in DECODERS:
         with suppress(BadRequest):
             envelope = decoder.decode(data)
-            assert Encoder().encode(decoder.decode(again := bytes(Encoder().encode(envelope)))) == again
+            assert (
+                Encoder().encode(decoder.decode(again := bytes(Encoder().encode(envelope))))
+                == again
+            )
 
 
 def replace_one(draw, value):

@@ -7,11 +7,19 @@ from kvd_client import Layout, Namespace
 NAMESPACE = Namespace.of("model", Layout(1, 1, 1, 1, 1))
 entries = st.none() | st.tuples(st.binary(min_size=1, max_size=40), st.integers(0, (1 << 64) - 1))
 batches = st.builds(
-    records.Batch, st.just("0"), st.just(NAMESPACE), st.integers(0, 1 << 40), st.lists(entries, max_size=4)
+    records.Batch,
+    st.just("0"),
+    st.just(NAMESPACE),
+    st.integers(0, 1 << 40),
+    st.lists(entries, max_size=4),
 )
 
 
-@given(st.lists(batches, min_size=1, max_size=5), st.integers(0, 9999), st.binary(min_size=1, max_size=30))
+@given(
+    st.lists(batches, min_size=1, max_size=5),
+    st.integers(0, 9999),
+    st.binary(min_size=1, max_size=30),
+)
 def test_damage_loses_exactly_the_records_that_it_touches(written, place, scribble):
     encoded = [records.encode(each, 7) for each in written]
     data = bytearray(b"".join(encoded))

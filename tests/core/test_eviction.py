@@ -37,13 +37,20 @@ def test_beats_lru_where_some_prompts_come_back_and_most_never_do():
 def test_estimated_curve_is_near_the_real_one(policy):
     trace, factors = by_recency(3, 5000, 150), [0.5, 1, 2, 8]
     hits(trace, cache := Cache([(0, CAPACITY)], policy))
-    real = [hits(trace, Cache([(0, int(CAPACITY * each))], "lru")) / sum(map(len, trace)) for each in factors]
+    real = [
+        hits(trace, Cache([(0, int(CAPACITY * each))], "lru")) / sum(map(len, trace))
+        for each in factors
+    ]
     assert cache.hit_rates(factors) == pytest.approx(real, abs=0.05)
 
 
 def test_replay_shows_each_policy_and_names_a_bad_line(tmp_path):
-    lines = [{"input_length": 1100, "hash_ids": [n % 3 * 2, n % 3 * 2 + 1, 100 + n]} for n in range(9)]
-    (path := tmp_path / "trace.jsonl").write_text("\r\n".join(map(json.dumps, lines)) + "\r\n\r\n", "utf-8-sig")
+    lines = [
+        {"input_length": 1100, "hash_ids": [n % 3 * 2, n % 3 * 2 + 1, 100 + n]} for n in range(9)
+    ]
+    (path := tmp_path / "trace.jsonl").write_text(
+        "\r\n".join(map(json.dumps, lines)) + "\r\n\r\n", "utf-8-sig"
+    )
     report = json.loads(kvd("replay", path, "--capacity", 4, 6, "--json").stdout)
     assert report["hit_rates"] == [
         {"capacity": 4, "reuse": 0, "lru": 0, "optimum": 8 / 18},

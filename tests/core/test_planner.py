@@ -35,13 +35,17 @@ def test_window_that_is_pinned_covers_the_window_that_is_loaded():
 
 def test_hit_with_a_state_is_taken_whole_or_not_at_all():
     sizes = SIZES._replace(groups=(Group(4), Group(4, retained=1, is_state=True)))
-    assert [planner.offer(sizes, tokens, 0, 12, 4, room) for tokens, room in [(13, 4), (13, 3), (12, 9)]] == [12, 0, 0]
+    assert [
+        planner.offer(sizes, tokens, 0, 12, 4, room) for tokens, room in [(13, 4), (13, 3), (12, 9)]
+    ] == [12, 0, 0]
 
 
 def test_store_needs_the_hash_and_the_kv():
     assert planner.store_range(Group(4), 1, computed_tokens=15, hashes=4) == range(1, 3)
     assert planner.store_range(Group(4), 1, computed_tokens=16, hashes=3) == range(1, 3)
-    assert planner.store_range(Group(4, hashes_a_block=2), 1, computed_tokens=16, hashes=7) == range(1, 3)
+    assert planner.store_range(
+        Group(4, hashes_a_block=2), 1, computed_tokens=16, hashes=7
+    ) == range(1, 3)
     assert not planner.store_range(Group(4), 4, computed_tokens=8, hashes=4)
 
 

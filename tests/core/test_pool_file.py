@@ -24,14 +24,21 @@ from kvd_client.layout import Namespace, Segment
 from kvd_client.wire import Want
 
 POOL = 8192
-SPACES = [Namespace(name, (Segment(1, 1, size),), 1) for name, size in [("a", 256), ("b" * 300, 256), ("c", 100)]]
+SPACES = [
+    Namespace(name, (Segment(1, 1, size),), 1)
+    for name, size in [("a", 256), ("b" * 300, 256), ("c", 100)]
+]
 
 prompts = st.tuples(st.sampled_from(SPACES), st.text("xy", min_size=1, max_size=8))
-histories = st.lists(st.tuples(st.sampled_from(["store", "store", "use", "unsealed", "drop"]), prompts), max_size=40)
+histories = st.lists(
+    st.tuples(st.sampled_from(["store", "store", "use", "unsealed", "drop"]), prompts), max_size=40
+)
 
 
 def hashes_of(text):
-    return [text[: n + 1].encode() * 20 for n in range(len(text))]  # the long ones need several units
+    return [
+        text[: n + 1].encode() * 20 for n in range(len(text))
+    ]  # the long ones need several units
 
 
 def content(namespace, key):
@@ -49,7 +56,9 @@ class Opened:
         for action, (namespace, text) in history:
             hashes = hashes_of(text)
             if action == "use":
-                cache.unpin(cache.match([Want(namespace, hashes)], [cache.find(namespace, hashes)]).runs[0])
+                cache.unpin(
+                    cache.match([Want(namespace, hashes)], [cache.find(namespace, hashes)]).runs[0]
+                )
             elif action == "drop":
                 if entry := cache.find(namespace, hashes)[-1]:
                     cache.drop(np.array([entry]))
@@ -57,23 +66,36 @@ class Opened:
                 reservation = cache.begin_store(namespace, hashes, None, 1)
                 offsets = cache.table.offset[reservation.entries].tolist()
                 for position, offset in zip(reservation.positions, offsets, strict=True):
-                    self.pool.view[offset : offset + namespace.entry_bytes] = content(namespace, hashes[position])
+                    self.pool.view[offset : offset + namespace.entry_bytes] = content(
+                        namespace, hashes[position]
+                    )
                 ready = cache.end_store(reservation, 1, written=True)
                 if action == "store":
-                    cache.seal(ready, checksums(self.pool.view, offsets, [namespace.entry_bytes] * len(ready)))
+                    cache.seal(
+                        ready,
+                        checksums(self.pool.view, offsets, [namespace.entry_bytes] * len(ready)),
+                    )
         cache.check_integrity()
 
     def after_a_kill(self, size=POOL, damage=lambda data: data):
-        (copy := self.path.with_name(self.path.name + "+")).write_bytes(damage(self.path.read_bytes()))
+        (copy := self.path.with_name(self.path.name + "+")).write_bytes(
+            damage(self.path.read_bytes())
+        )
         return Opened(copy, size)
 
     def sealed(self):
         """The keys in order of use, each with its parent's if that is sealed too."""
         table = self.cache.table
         entries = np.flatnonzero((table.state == State.READY) & table.sealed)
-        parents = {entry: table.parent_of(entry) for entry in entries[np.argsort(table.used[entries])]}
+        parents = {
+            entry: table.parent_of(entry) for entry in entries[np.argsort(table.used[entries])]
+        }
         return [
-            (table.space[entry].namespace, table.hash[entry], table.hash[parent] if table.sealed[parent] else None)
+            (
+                table.space[entry].namespace,
+                table.hash[entry],
+                table.hash[parent] if table.sealed[parent] else None,
+            )
             for entry, parent in parents.items()
         ]
 
@@ -113,18 +135,28 @@ def test_resizing_keeps_right_bytes_and_all_that_fit_in_place(history, size, lat
         run.play(history)
         resized = run.after_a_kill(size)
         assert len(resized.verified()) == len(resized.sealed())
-        assert resized.verified() == run.verified() if size >= POOL else resized.verified() <= run.verified()
+        assert (
+            resized.verified() == run.verified()
+            if size >= POOL
+            else resized.verified() <= run.verified()
+        )
         resized.play(later)
         assert resized.after_a_kill(size).verified() == resized.verified()
 
 
 places = st.one_of(
-    st.integers(0, 60), st.integers(BLOCKS_AT, BLOCKS_AT + POOL), st.integers(0, 3000).map((2 * BLOCKS_AT).__add__)
+    st.integers(0, 60),
+    st.integers(BLOCKS_AT, BLOCKS_AT + POOL),
+    st.integers(0, 3000).map((2 * BLOCKS_AT).__add__),
 )
 
 
 @settings(max_examples=300)
-@given(histories, st.lists(st.tuples(places, st.binary(min_size=1, max_size=140)), max_size=6), st.none() | places)
+@given(
+    histories,
+    st.lists(st.tuples(places, st.binary(min_size=1, max_size=140)), max_size=6),
+    st.none() | places,
+)
 def test_no_damage_crashes_the_reader_or_gives_a_wrong_byte(history, scribbles, cut):
     def damage(data):
         data = bytearray(data)
@@ -147,13 +179,27 @@ def test_no_damage_crashes_the_reader_or_gives_a_wrong_byte(history, scribbles, 
 numbers = st.integers(0, 5) | st.integers(0, POOL + 300) | st.integers(-1, (1 << 64) - 1)
 senseless = st.one_of(
     st.builds(records.NamespaceRecord, st.integers(0, 3), st.sampled_from(SPACES)),
-    st.builds(records.EntryRecord, st.integers(0, 3), st.binary(max_size=1), numbers, numbers, numbers, numbers),
+    st.builds(
+        records.EntryRecord,
+        st.integers(0, 3),
+        st.binary(max_size=1),
+        numbers,
+        numbers,
+        numbers,
+        numbers,
+    ),
 )
 
 
 @settings(max_examples=200)
-@given(st.lists(st.tuples(senseless, st.integers(-(1 << 63), (1 << 63) - 1)), max_size=30), histories, st.booleans())
-def test_records_that_pass_their_checksum_but_make_no_sense_leave_a_sound_index(written, history, shrink):
+@given(
+    st.lists(st.tuples(senseless, st.integers(-(1 << 63), (1 << 63) - 1)), max_size=30),
+    histories,
+    st.booleans(),
+)
+def test_records_that_pass_their_checksum_but_make_no_sense_leave_a_sound_index(
+    written, history, shrink
+):
     with new_file() as run:
         for record, used in written:
             run.cache.witnesses[0]._write(record, used)
@@ -169,9 +215,16 @@ def test_shrinking_keeps_the_heads_of_the_prompts_used_last():
 
 def test_shrinking_makes_room_for_the_newest_among_scattered_entries_of_another_size():
     with new_file() as run:
-        run.play([("store", (SPACES[2], text)) for text in "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMN"])
-        run.play([("use", (SPACES[2], text)) for text in "afkpuzEJ"] + [("store", (SPACES[0], "xyxyxyxy"))])
-        assert run.after_a_kill(3000).verified() >= {(SPACES[0], key) for key in hashes_of("xyxyxyxy")}
+        run.play(
+            [("store", (SPACES[2], text)) for text in "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMN"]
+        )
+        run.play(
+            [("use", (SPACES[2], text)) for text in "afkpuzEJ"]
+            + [("store", (SPACES[0], "xyxyxyxy"))]
+        )
+        assert run.after_a_kill(3000).verified() >= {
+            (SPACES[0], key) for key in hashes_of("xyxyxyxy")
+        }
 
 
 def test_shrinking_needs_no_free_memory(monkeypatch):
@@ -187,7 +240,10 @@ def test_kill_while_growing_leaves_no_lasting_trace():
         (copy := run.path.with_name("copy")).write_bytes(run.path.read_bytes())
         os.truncate(copy, 1 << 30)
         assert len(Opened(copy).verified()) == 2
-        assert (copy.stat().st_size, copy.stat().st_mode & 0o777) == (run.path.stat().st_size, 0o600)
+        assert (copy.stat().st_size, copy.stat().st_mode & 0o777) == (
+            run.path.stat().st_size,
+            0o600,
+        )
 
 
 def test_file_of_format_1_opens_whole(tmp_path):
@@ -199,6 +255,6 @@ def test_file_of_format_1_opens_whole(tmp_path):
     }
     table = run.cache.table
     entries = np.flatnonzero(table.state)
-    assert checksums(run.pool.view, table.offset[entries].tolist(), table.size[entries].tolist()) == list(
-        table.checksum[entries]
-    )
+    assert checksums(
+        run.pool.view, table.offset[entries].tolist(), table.size[entries].tolist()
+    ) == list(table.checksum[entries])

@@ -47,14 +47,25 @@ def test_file_may_come_from_windows_and_its_paths_are_relative_to_it(config, tmp
 
 @pytest.mark.parametrize(
     ("text", "nbytes"),
-    [("64GiB", 64 << 30), ("64 Gi", 64 << 30), ("64G", 64 * 10**9), ("1.5tb", 15 * 10**11), ("8192", 8192)],
+    [
+        ("64GiB", 64 << 30),
+        ("64 Gi", 64 << 30),
+        ("64G", 64 * 10**9),
+        ("1.5tb", 15 * 10**11),
+        ("8192", 8192),
+    ],
 )
 def test_sizes(text, nbytes):
     assert parse_size(text) == nbytes
 
 
 def test_sizes_are_shown_in_binary_units():
-    assert [format_size(each) for each in (0, 1023, 1536, 64 << 30)] == ["0 B", "1023 B", "1.5 KiB", "64 GiB"]
+    assert [format_size(each) for each in (0, 1023, 1536, 64 << 30)] == [
+        "0 B",
+        "1023 B",
+        "1.5 KiB",
+        "64 GiB",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -88,11 +99,19 @@ def test_every_setting_is_documented():
 @pytest.mark.parametrize(
     ("line", "directory", "files"),
     [
-        ("0::/pod/kvd", "pod", {"memory.max": 900, "memory.current": 300, "memory.stat": "inactive_file 100"}),
+        (
+            "0::/pod/kvd",
+            "pod",
+            {"memory.max": 900, "memory.current": 300, "memory.stat": "inactive_file 100"},
+        ),
         (
             "4:memory:/kvd",
             "memory/kvd",
-            {"memory.limit_in_bytes": 900, "memory.usage_in_bytes": 300, "memory.stat": "total_active_file 100"},
+            {
+                "memory.limit_in_bytes": 900,
+                "memory.usage_in_bytes": 300,
+                "memory.stat": "total_active_file 100",
+            },
         ),
     ],
 )

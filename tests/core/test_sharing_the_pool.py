@@ -20,7 +20,11 @@ def keys(name, count):
     return [f"{name} {number}".encode() for number in range(count)]
 
 
-@given(st.lists(st.tuples(st.sampled_from([1, 7, 16, 100, 333, 1000]), st.integers(1, 40)), max_size=40))
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([1, 7, 16, 100, 333, 1000]), st.integers(1, 40)), max_size=40
+    )
+)
 def test_after_any_history_any_size_can_take_over_the_pool(history):
     cache = Cache([(0, 1000), (1000, 1600)])
     for number, (size, count) in enumerate(history):

@@ -30,14 +30,21 @@ def test_pause_stops_everything_even_across_a_restart_and_resume_loses_nothing(d
 
 
 def test_purge_takes_one_namespace_with_its_salts_or_all(daemon, rank):
-    ranks, hashes = [rank(daemon, namespace=name) for name in ("llama", "llama-2", "qwen")], prompt("a", 3)
+    ranks, hashes = (
+        [rank(daemon, namespace=name) for name in ("llama", "llama-2", "qwen")],
+        prompt("a", 3),
+    )
     for each in ranks:
         each.store(hashes)
         each.store(hashes, salt=b"adapter")
     purge = "purge", "--run-dir", daemon.run_dir
     assert "2 namespaces start with 'll'" in refusal(*purge, "--namespace=ll")
     assert "0 namespaces" in refusal(*purge, "--namespace=gemma")
-    assert kvd(*purge, "--namespace=llama").stdout == kvd(*purge, "--namespace=q").stdout == "purged 6 entries\n"
+    assert (
+        kvd(*purge, "--namespace=llama").stdout
+        == kvd(*purge, "--namespace=q").stdout
+        == "purged 6 entries\n"
+    )
     assert [each.fetch(hashes) for each in ranks] == [0, 3, 0]
     assert kvd(*purge).stdout == "purged 6 entries\n"
     assert daemon.status()["pool"]["used_bytes"] == 0
@@ -49,7 +56,10 @@ def test_purges_amid_stores_loads_and_pulls_on_both_sides(daemons, rank):
     writer, reader, failures = rank(a), rank(b), 0
     for number in range(30):
         writer.store(hashes := prompt(number, 100))
-        stores = [each.cache.store(prompt(f"other {number}", 100), range(100)) for each in (writer, reader)]
+        stores = [
+            each.cache.store(prompt(f"other {number}", 100), range(100))
+            for each in (writer, reader)
+        ]
         hit = reader.cache.lookup(hashes).result()
         purge = [writer, reader][number % 2].client.purge()
         assert all(each.result(30).stored == 100 for each in stores)
@@ -69,6 +79,11 @@ def test_purges_amid_stores_loads_and_pulls_on_both_sides(daemons, rank):
 def test_peers_of_another_epoch_share_nothing(daemons, rank):
     a = daemons.member(flags=["--cache-epoch=monday"])
     rank(a).store(prompt("a", 3))
-    same, other = (daemons.member(a, flags=[f"--cache-epoch={epoch}"]) for epoch in ("monday", "tuesday"))
+    same, other = (
+        daemons.member(a, flags=[f"--cache-epoch={epoch}"]) for epoch in ("monday", "tuesday")
+    )
     assert (rank(same).fetch(prompt("a", 3)), rank(other).fetch(prompt("a", 3))) == (3, 0)
-    assert "cache_epoch is 'monday' on the peer and 'tuesday' here" in kvd("status", "--run-dir", other.run_dir).stdout
+    assert (
+        "cache_epoch is 'monday' on the peer and 'tuesday' here"
+        in kvd("status", "--run-dir", other.run_dir).stdout
+    )

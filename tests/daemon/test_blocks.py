@@ -124,23 +124,38 @@ def test_name_shape_block_size_and_salt_keep_entries_apart(daemon, rank):
     engine.store(hashes)
     assert rank(daemon, namespace="other").fetch(hashes) == 0
     assert rank(daemon, replace(LAYOUT, block_tokens=32)).fetch(hashes) == 0
-    assert rank(daemon, Layout(layers=2, blocks=8, heads=4, head_bytes=8192, block_tokens=16)).fetch(hashes) == 0
+    assert (
+        rank(daemon, Layout(layers=2, blocks=8, heads=4, head_bytes=8192, block_tokens=16)).fetch(
+            hashes
+        )
+        == 0
+    )
     assert engine.fetch(hashes, salt=b"adapter") == 0
     engine.store(hashes[:2], salt=b"adapter")
     assert (engine.fetch(hashes, salt=b"adapter"), engine.fetch(hashes)) == (2, 3)
-    with engine.cache.lookup(hashes).result() as hit, pytest.raises(BadRequest, match="another namespace"):
+    with (
+        engine.cache.lookup(hashes).result() as hit,
+        pytest.raises(BadRequest, match="another namespace"),
+    ):
         rank(daemon, namespace="other").load(hit, hashes)
 
 
 def test_entry_is_visible_once_all_ranks_have_stored_and_pinned_until_all_have_loaded(daemon, rank):
     hashes, whole = prompt("a", 4), {"total_layers": 3, "total_heads": 4}
-    writers = [rank(daemon, Layout(**SMALL | {"heads": 2}, first_head=head, **whole)) for head in (0, 0, 2)]
-    readers = [rank(daemon, Layout(**SMALL | {"layers": 1}, first_layer=layer, **whole)) for layer in range(3)]
+    writers = [
+        rank(daemon, Layout(**SMALL | {"heads": 2}, first_head=head, **whole)) for head in (0, 0, 2)
+    ]
+    readers = [
+        rank(daemon, Layout(**SMALL | {"layers": 1}, first_layer=layer, **whole))
+        for layer in range(3)
+    ]
     assert [each.store(hashes).stored for each in writers[:2]] == [4, 0]  # a replica is stored once
     assert readers[0].peek(hashes) == 0
     writers[2].store(hashes)
     with Client(daemon.run_dir) as scheduler:
-        hit = scheduler.lookup([Want(Namespace.of("model", Layout(**SMALL)), hashes)], readers=3).result()
+        hit = scheduler.lookup(
+            [Want(Namespace.of("model", Layout(**SMALL)), hashes)], readers=3
+        ).result()
         for reader in readers:
             assert daemon.status()["pool"]["pinned_bytes"] == 4 * 1200
             reader.load((hit.boot, hit.id), hashes)
@@ -148,7 +163,10 @@ def test_entry_is_visible_once_all_ranks_have_stored_and_pinned_until_all_have_l
 
 
 def test_hit_of_several_groups_pins_only_what_each_needs(daemon, rank):
-    full, window = rank(daemon, Layout(**SMALL), "full"), rank(daemon, Layout(**SMALL | {"block_tokens": 32}), "window")
+    full, window = (
+        rank(daemon, Layout(**SMALL), "full"),
+        rank(daemon, Layout(**SMALL | {"block_tokens": 32}), "window"),
+    )
     short, long = prompt("short", 8), prompt("long", 4)
     full.store(short[:7])
     window.store(long[1:])
@@ -163,7 +181,9 @@ def test_hit_of_several_groups_pins_only_what_each_needs(daemon, rank):
 
 def test_entry_may_mix_page_sizes(daemon):
     first = Layout(**SMALL)
-    second = Layout(layers=2, blocks=8, heads=1, head_bytes=33, block_tokens=16, offset=first.nbytes)
+    second = Layout(
+        layers=2, blocks=8, heads=1, head_bytes=33, block_tokens=16, offset=first.nbytes
+    )
     with Client(daemon.run_dir) as client, SharedMemory(second.nbytes) as memory:
         cache = client.attach(memory, [first, second], "model")
         for layout in (first, second):

@@ -7,7 +7,15 @@ from support.daemons import kvd
 
 
 def test_bench_reports_each_path_beside_its_baseline():
-    result = kvd("bench", "--blocks=16", "--layers=4", "--row-size=8KiB", "--rounds=1", "--entries=1200", "--json")
+    result = kvd(
+        "bench",
+        "--blocks=16",
+        "--layers=4",
+        "--row-size=8KiB",
+        "--rounds=1",
+        "--entries=1200",
+        "--json",
+    )
     report = json.loads(result.stdout)
     assert report["bytes"] == 16 * 4 * 8192
     assert {name: each["baseline_name"] for name, each in report["results"].items()} == {

@@ -25,7 +25,9 @@ def daemon(daemons, disk):
 
 
 def written(daemon):
-    until(lambda: not (status := daemon.status())["pool"]["unsealed"] and not status["disk"]["queued"])
+    until(
+        lambda: not (status := daemon.status())["pool"]["unsealed"] and not status["disk"]["queued"]
+    )
 
 
 def restart(daemon):
@@ -37,7 +39,9 @@ def errors(daemon):
     return {kind for kind, count in daemon.counter("disk_errors").items() if count}
 
 
-@pytest.mark.parametrize("layout", [Layout(4, 64, 2, 8192, 16), Layout(3, 64, 1, 1001, 16)], ids=["aligned", "odd"])
+@pytest.mark.parametrize(
+    "layout", [Layout(4, 64, 2, 8192, 16), Layout(3, 64, 1, 1001, 16)], ids=["aligned", "odd"]
+)
 @pytest.mark.parametrize("end", ["stop", "kill"])
 def test_entries_reach_the_disk_unpressed_and_outlive_the_pool(daemon, disk, rank, layout, end):
     engine = rank(daemon, layout)
@@ -50,10 +54,17 @@ def test_entries_reach_the_disk_unpressed_and_outlive_the_pool(daemon, disk, ran
     hit = engine.cache.lookup(prompt("a", 25)).result()
     assert (hit.blocks, hit.disk_tokens, hit.peer_tokens) == (20, 320, 0)
     engine.load(hit, prompt("a", 20))
-    assert (engine.fetch(prompt("b", 10)), engine.fetch(prompt("b", 10), salt=b"adapter")) == (0, 10)
+    assert (engine.fetch(prompt("b", 10)), engine.fetch(prompt("b", 10), salt=b"adapter")) == (
+        0,
+        10,
+    )
     written(daemon)
     assert daemon.counter("copied_bytes")["disk_write"] == 0
-    assert [path.stat().st_mode & 0o777 for path in (disk.directory, *disk.files())] == [0o700, 0o600, 0o600]
+    assert [path.stat().st_mode & 0o777 for path in (disk.directory, *disk.files())] == [
+        0o700,
+        0o600,
+        0o600,
+    ]
 
 
 def test_files_stay_few_and_within_their_size_even_when_it_is_lowered(daemons, rank):
@@ -107,7 +118,9 @@ def test_only_a_window_is_read(daemons, disk, rank, remote):
     ],
     ids=["flipped bit", "truncated", "deleted"],
 )
-def test_damaged_file_costs_one_load_and_is_written_again(daemon, disk, rank, damage, left, kinds, running):
+def test_damaged_file_costs_one_load_and_is_written_again(
+    daemon, disk, rank, damage, left, kinds, running
+):
     (engine := rank(daemon)).store(hashes := prompt("a", 10))
     daemon.stop()
     for step in (daemon.start, lambda: damage(disk))[:: 1 if running else -1]:
@@ -151,8 +164,12 @@ def test_disk_that_takes_no_writes_still_serves_and_catches_up(daemon, disk, ran
 
 
 @pytest.mark.parametrize(("fault", "kind"), [("EIO", "read"), ("hang", "timeout")])
-def test_read_that_fails_or_hangs_fails_its_load_and_a_late_one_harms_nothing(daemons, disk, rank, fault, kind):
-    daemon = daemons.start(*disk.flags, "--disk-timeout=300ms", pool=40 * ENTRY, variables=disk.variables)
+def test_read_that_fails_or_hangs_fails_its_load_and_a_late_one_harms_nothing(
+    daemons, disk, rank, fault, kind
+):
+    daemon = daemons.start(
+        *disk.flags, "--disk-timeout=300ms", pool=40 * ENTRY, variables=disk.variables
+    )
     (engine := rank(daemon)).store(prompt("a", 10))
     restart(daemon)
     disk.fail(f"read {fault}")
@@ -166,7 +183,9 @@ def test_read_that_fails_or_hangs_fails_its_load_and_a_late_one_harms_nothing(da
 
 
 def test_hung_writes_delay_no_store_no_read_and_no_stop(daemons, disk, rank):
-    daemon = daemons.start(*disk.flags, "--grace-time=500ms", pool=40 * ENTRY, variables=disk.variables)
+    daemon = daemons.start(
+        *disk.flags, "--grace-time=500ms", pool=40 * ENTRY, variables=disk.variables
+    )
     (engine := rank(daemon)).store(prompt("a", 10))
     written(daemon)
     disk.fail("write hang")
@@ -204,7 +223,9 @@ def test_purge_and_epoch_reach_the_disk_for_good(daemons, daemon, disk, rank):
     for each in ranks:
         each.store(prompt("a", 5))
     restart(daemon)
-    assert kvd("purge", f"--run-dir={daemon.run_dir}", "--namespace=ll").stdout == "purged 5 entries\n"
+    assert (
+        kvd("purge", f"--run-dir={daemon.run_dir}", "--namespace=ll").stdout == "purged 5 entries\n"
+    )
     daemon.kill()
     daemon.start()
     assert [each.fetch(prompt("a", 5)) for each in ranks] == [0, 5]
@@ -217,7 +238,9 @@ def test_purge_and_epoch_reach_the_disk_for_good(daemons, daemon, disk, rank):
 
 
 @pytest.mark.parametrize("fault", ["EIO", "hang"])
-def test_purge_that_cannot_reach_the_files_takes_effect_says_so_and_can_be_repeated(daemons, disk, rank, fault):
+def test_purge_that_cannot_reach_the_files_takes_effect_says_so_and_can_be_repeated(
+    daemons, disk, rank, fault
+):
     daemon = daemons.start(*disk.flags, "--disk-timeout=200ms", variables=disk.variables)
     kept = rank(daemon)
     with rank(daemon, namespace="secret") as doomed:
@@ -231,7 +254,10 @@ def test_purge_that_cannot_reach_the_files_takes_effect_says_so_and_can_be_repea
     disk.mend()
     assert kvd(*purge).returncode == 0
     restart(daemon)
-    assert (rank(daemon, namespace="secret").fetch(prompt("a", 5)), kept.fetch(prompt("a", 5))) == (0, 5)
+    assert (rank(daemon, namespace="secret").fetch(prompt("a", 5)), kept.fetch(prompt("a", 5))) == (
+        0,
+        5,
+    )
 
 
 def test_segment_that_cannot_be_read_at_one_start_is_kept_for_the_next(daemon, disk, rank):
@@ -253,7 +279,9 @@ def test_directory_is_one_daemons_and_other_files_in_it_are_left_alone(daemons, 
     flags = f"--run-dir={daemons.directory / 'other'}", "--pool-size=1MiB", "--http=off"
     assert "in use by another kvd" in refusal("serve", *flags, *disk.flags)
     assert "go together" in refusal("serve", *flags, disk.flags[0])
-    assert "cannot use the disk directory" in refusal("serve", *flags, f"--disk-dir={daemon.log}", disk.flags[1])
+    assert "cannot use the disk directory" in refusal(
+        "serve", *flags, f"--disk-dir={daemon.log}", disk.flags[1]
+    )
     (notes := disk.directory / "notes.index").write_text("mine")
     (disk.directory / f"kvd2-00000001-{0:016x}.blocks").touch()
     restart(daemon)

@@ -28,27 +28,48 @@ def store(engine, hashes, **keywords):
     return engine.store(hashes, tokens=[each[0] for each in hashes for _ in range(16)], **keywords)
 
 
-def test_events_follow_stores_pulls_evictions_the_disk_a_pause_and_a_purge(daemons, rank, endpoints, flags):
+def test_events_follow_stores_pulls_evictions_the_disk_a_pause_and_a_purge(
+    daemons, rank, endpoints, flags
+):
     a = daemons.member()
-    b = daemons.member(a, flags=[*flags, *FaultyDisk(daemons.directory / "disk").flags], pool=20 * ENTRY)
+    b = daemons.member(
+        a, flags=[*flags, *FaultyDisk(daemons.directory / "disk").flags], pool=20 * ENTRY
+    )
     engine, mine, theirs = rank(b), prompt("mine", 15), prompt("theirs", 15)
     with Subscriber(*endpoints) as router:
         store(engine, mine[:5])
         store(engine, mine[5:], parent=mine[4], extra_keys=[["image", 3]] + [None] * 9)
         engine.store(prompt("no tokens", 2))
-        until(lambda: router.read().overlap(mine, ["CPU"]) == router.overlap(mine, ["STORAGE"]) == 15)
-        assert router.stored[0, short(mine[5])] == (short(mine[4]), [mine[5][0]] * 16, None, ["image", 3])
+        until(
+            lambda: router.read().overlap(mine, ["CPU"]) == router.overlap(mine, ["STORAGE"]) == 15
+        )
+        assert router.stored[0, short(mine[5])] == (
+            short(mine[4]),
+            [mine[5][0]] * 16,
+            None,
+            ["image", 3],
+        )
         store(rank(a), theirs)
         engine.fetch(theirs)
-        until(lambda: (router.read().overlap(theirs, ["CPU"]), router.overlap(mine, ["CPU"])) == (15, 3))
+        until(
+            lambda: (
+                (router.read().overlap(theirs, ["CPU"]), router.overlap(mine, ["CPU"])) == (15, 3)
+            )
+        )
         assert router.overlap(mine) == 15
-        for change, count in [(engine.client.pause, 0), (engine.client.resume, 30), (engine.client.purge, 0)]:
+        for change, count in [
+            (engine.client.pause, 0),
+            (engine.client.resume, 30),
+            (engine.client.purge, 0),
+        ]:
             change().result()
             until(lambda count=count: router.read().count() == count)
         assert router.topics == {b""}
 
 
-def test_restart_clears_and_announces_what_survived_with_no_engine_attached(daemons, rank, endpoints, flags):
+def test_restart_clears_and_announces_what_survived_with_no_engine_attached(
+    daemons, rank, endpoints, flags
+):
     disk, pool_file = FaultyDisk(daemons.directory / "disk"), daemons.directory / "pool"
     daemon = daemons.start(*flags, *disk.flags, f"--pool-file={pool_file}")
     with rank(daemon) as engine:
@@ -70,15 +91,22 @@ def test_restart_clears_and_announces_what_survived_with_no_engine_attached(daem
             )
 
 
-def test_models_have_their_own_topics_or_sockets_and_only_their_current_namespace(daemons, endpoints):
+def test_models_have_their_own_topics_or_sockets_and_only_their_current_namespace(
+    daemons, endpoints
+):
     own = f"ipc://{daemons.directory}/qwen"
     daemon = daemons.start(
-        "--events", endpoints[0], f"qwen={own}", "--events-topic=kv@pod@{model}", "--events-snapshot=300ms"
+        "--events",
+        endpoints[0],
+        f"qwen={own}",
+        "--events-topic=kv@pod@{model}",
+        "--events-snapshot=300ms",
     )
     layout = Layout(1, 8, 1, 64, 16)
     with Client(daemon.run_dir) as client, SharedMemory(layout.nbytes) as memory:
         caches = [
-            client.attach(memory, layout, f"{model} weights", label=model) for model in ("llama", "gemma", "qwen")
+            client.attach(memory, layout, f"{model} weights", label=model)
+            for model in ("llama", "gemma", "qwen")
         ]
         for count, cache in enumerate(caches, 1):
             cache.store(prompt("a", count), range(count), tokens=range(16 * count)).result()
@@ -89,12 +117,16 @@ def test_models_have_their_own_topics_or_sockets_and_only_their_current_namespac
             until(lambda: (gemma.read().count(), qwen.read().count()) == (2, 3))
             assert (gemma.topics, qwen.topics) == ({b"kv@pod@gemma"}, {b"kv@pod@qwen"})
             caches[2].close().result()
-            client.attach(memory, layout, "new weights", label="qwen").store([b"new"], [0], tokens=range(16)).result()
+            client.attach(memory, layout, "new weights", label="qwen").store(
+                [b"new"], [0], tokens=range(16)
+            ).result()
             until(lambda: qwen.read().overlap([b"new"]) and qwen.count() == 1)
 
 
 @pytest.mark.slow
-def test_endpoint_with_no_topic_stays_with_one_model_and_greets_a_late_subscriber(daemons, endpoints):
+def test_endpoint_with_no_topic_stays_with_one_model_and_greets_a_late_subscriber(
+    daemons, endpoints
+):
     daemon = daemons.start(f"--events={endpoints[0]}", f"--pool-file={daemons.directory / 'pool'}")
     layout = Layout(1, 8, 1, 64, 16)
     with Client(daemon.run_dir) as client, SharedMemory(layout.nbytes) as memory:
@@ -111,13 +143,21 @@ def test_endpoint_with_no_topic_stays_with_one_model_and_greets_a_late_subscribe
 
 
 @pytest.mark.slow
-def test_subscriber_that_never_reads_grows_nothing_and_gets_a_snapshot_when_it_does(daemons, rank, endpoints, flags):
+def test_subscriber_that_never_reads_grows_nothing_and_gets_a_snapshot_when_it_does(
+    daemons, rank, endpoints, flags
+):
     daemon = daemons.start(*flags, pool=64 * 1000)
-    engine, process, sizes = rank(daemon, Layout(1, 100, 1, 64, 1024)), psutil.Process(daemon.process.pid), []
+    engine, process, sizes = (
+        rank(daemon, Layout(1, 100, 1, 64, 1024)),
+        psutil.Process(daemon.process.pid),
+        [],
+    )
     with Subscriber(*endpoints) as router:
         until(lambda: router.read().clears)
         for number in range(450):
-            engine.cache.store(prompt(number, 50), range(50), tokens=range(70_000, 70_000 + 50 * 1024)).result()
+            engine.cache.store(
+                prompt(number, 50), range(50), tokens=range(70_000, 70_000 + 50 * 1024)
+            ).result()
             sizes.append(process.memory_info().rss)
         assert sizes[-1] - sizes[300] < 8 << 20
         clears = router.clears
@@ -155,5 +195,9 @@ def test_bad_endpoints_are_refused(daemons, endpoints):
         ([f"--events={endpoints[0]}/absent/socket"], "give --events a free endpoint"),
     ]:
         assert message in refusal(
-            "serve", f"--run-dir={daemons.directory / 'x'}", "--pool-size=1MiB", "--http=off", *flags
+            "serve",
+            f"--run-dir={daemons.directory / 'x'}",
+            "--pool-size=1MiB",
+            "--http=off",
+            *flags,
         )

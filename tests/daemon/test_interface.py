@@ -13,7 +13,17 @@ from support.daemons import until
 from support.ranks import LAYOUT, prompt
 from support.raw import Raw
 
-from kvd_client import BadRequest, Client, Layout, SharedMemory, Unsupported, VersionMismatch, Want, paths, wire
+from kvd_client import (
+    BadRequest,
+    Client,
+    Layout,
+    SharedMemory,
+    Unsupported,
+    VersionMismatch,
+    Want,
+    paths,
+    wire,
+)
 
 
 @pytest.fixture
@@ -60,7 +70,10 @@ def test_inconsistent_requests_say_what_is_wrong(engine):
             (cache.lookup([b""]), "length >= 1"),
             (cache.lookup([a] * (wire.MAX_BLOCKS + 1)), f"length <= {wire.MAX_BLOCKS}"),
             (cache.lookup([bytes(wire.MAX_MESSAGE)]), "over the limit"),
-            (engine.client.lookup([Want(cache.namespace.salted(salt), [a]) for salt in (a, b)]), "salt aside"),
+            (
+                engine.client.lookup([Want(cache.namespace.salted(salt), [a]) for salt in (a, b)]),
+                "salt aside",
+            ),
             (engine.client.lookup([]), "length >= 1"),
             (cache.load(hit, [1, 1]), "must all differ"),
             (cache.load(hit, [1, 2, 3]), "outside the hit"),
@@ -85,7 +98,9 @@ def test_inconsistent_requests_say_what_is_wrong(engine):
 )
 def test_impossible_layout_is_refused(change, message):
     with pytest.raises(BadRequest, match=message):
-        Layout(**{"layers": 2, "blocks": 2, "heads": 2, "head_bytes": 8, "block_tokens": 16} | change)
+        Layout(
+            **{"layers": 2, "blocks": 2, "heads": 2, "head_bytes": 8, "block_tokens": 16} | change
+        )
 
 
 def test_memory_that_cannot_hold_the_layout_is_refused(engine):
@@ -117,7 +132,9 @@ def test_every_truncation_is_refused_under_its_id(engine, raw):
 
 def test_damaged_messages_each_get_a_reply(engine, raw):
     with SharedMemory(LAYOUT.nbytes) as memory:
-        raw.on_lifeline(wire.Attach(1, wire.HostMemory(LAYOUT.nbytes), "other", (LAYOUT,)), [memory.fd])
+        raw.on_lifeline(
+            wire.Attach(1, wire.HostMemory(LAYOUT.nbytes), "other", (LAYOUT,)), [memory.fd]
+        )
     requests = [
         wire.Lookup(5, [Want(engine.cache.namespace, [b"a", b"b"], 1)]),
         wire.Store(1, None, [b"a", b"b"], [1, 2], b"c"),
@@ -137,7 +154,12 @@ def test_foreign_messages_are_refused(raw, tmp_path):
             return os.mkdir, (str(tmp_path / "unpickled"),)
 
     deep = b"\x92\x01\x82\xa4type\xa4ping\xa1x" + b"\x91" * 100_000 + b"\x00"
-    for frames in ([pickle.dumps(Payload())], [deep], [b"two", b"frames"], [msgpack.encode((1, {"type": "shell"}))]):
+    for frames in (
+        [pickle.dumps(Payload())],
+        [deep],
+        [b"two", b"frames"],
+        [msgpack.encode((1, {"type": "shell"}))],
+    ):
         assert raw.ask(*frames)[1]["code"] == "bad_request"
     assert not list(tmp_path.iterdir())
     assert raw.ask(msgpack.encode((2, {"type": "ping", "newer_field": 1}))) == (2, {"type": "done"})
@@ -158,12 +180,15 @@ def test_requests_need_a_session(daemon, engine):
 
 
 @pytest.mark.parametrize(("oldest", "newest", "older"), [(3, 4, "daemon"), (0, 0, "client")])
-def test_version_mismatch_names_the_side_to_upgrade(daemon, engine, monkeypatch, oldest, newest, older):
+def test_version_mismatch_names_the_side_to_upgrade(
+    daemon, engine, monkeypatch, oldest, newest, older
+):
     with monkeypatch.context() as patch:
         patch.setattr(wire, "OLDEST_VERSION", oldest)
         patch.setattr(wire, "NEWEST_VERSION", newest)
         with pytest.raises(
-            VersionMismatch, match=f"speaks {oldest} to {newest} and the daemon 1 to 2; upgrade the {older}"
+            VersionMismatch,
+            match=f"speaks {oldest} to {newest} and the daemon 1 to 2; upgrade the {older}",
         ):
             Client(daemon.run_dir)
 
@@ -182,18 +207,24 @@ def test_sockets_are_closed_to_other_users(daemon):
 def test_large_requests_to_a_slow_daemon_stay_distinct(daemons, rank):
     daemon = daemons.start()
     engine = rank(daemon, Layout(layers=1, blocks=200, heads=1, head_bytes=64, block_tokens=16))
-    tail = prompt("never stored", 4000)  # 128 KiB: pyzmq copies smaller messages whatever it is told
+    tail = prompt(
+        "never stored", 4000
+    )  # 128 KiB: pyzmq copies smaller messages whatever it is told
     for length in range(1, 201):
         engine.store(prompt(length, length))
     with daemon.frozen():
-        lookups = [engine.cache.lookup(prompt(length, length) + tail[length:]) for length in range(1, 201)]
+        lookups = [
+            engine.cache.lookup(prompt(length, length) + tail[length:]) for length in range(1, 201)
+        ]
     assert [each.result().blocks for each in lookups] == list(range(1, 201))
 
 
 def test_large_replies_to_a_slow_reader_stay_distinct(daemon, engine, raw):
     with SharedMemory(LAYOUT.nbytes) as memory:
         for _ in range(80):
-            engine.client.attach(memory, LAYOUT, "model", label="x" * 1000)  # makes a report of over 64 KiB
+            engine.client.attach(
+                memory, LAYOUT, "model", label="x" * 1000
+            )  # makes a report of over 64 KiB
     with closing(Raw(daemon)) as slow:
         before = daemon.counter("lookups")
         for number in range(200):

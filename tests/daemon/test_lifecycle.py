@@ -13,13 +13,25 @@ from prometheus_client.parser import text_string_to_metric_families
 from support.daemons import kvd, refusal, until
 from support.ranks import ENTRY, LAYOUT, prompt
 
-from kvd_client import BadRequest, Client, HitExpired, KvdError, Namespace, SharedMemory, Timeout, Unavailable, Want
+from kvd_client import (
+    BadRequest,
+    Client,
+    HitExpired,
+    KvdError,
+    Namespace,
+    SharedMemory,
+    Timeout,
+    Unavailable,
+    Want,
+)
 
 
 def test_second_daemon_is_refused_and_the_first_unharmed(daemon, rank):
     engine = rank(daemon)
     engine.store(prompt("a", 3))
-    assert f"another kvd (pid {daemon.process.pid}) is already running" in refusal("serve", "--run-dir", daemon.run_dir)
+    assert f"another kvd (pid {daemon.process.pid}) is already running" in refusal(
+        "serve", "--run-dir", daemon.run_dir
+    )
     assert engine.fetch(prompt("a", 3)) == rank(daemon).fetch(prompt("a", 3)) == 3
 
 
@@ -32,14 +44,22 @@ def test_start_that_cannot_work_gives_one_line(daemons, daemon):
         (["--pool-size=lots"], "--pool-size is 'lots': write a size"),
         (["--pool-size=900TiB"], "a pool of 900 TiB does not fit"),
         ([f"--http={taken}"], "give --http a free port"),
-        ([f"--listen={taken}", f"--secret-file={secret}"], "give --listen an address of this machine and a free port"),
-        (["--listen=127.0.0.1:0", f"--secret-file={run_dir}/absent"], "cannot read the secret file"),
+        (
+            [f"--listen={taken}", f"--secret-file={secret}"],
+            "give --listen an address of this machine and a free port",
+        ),
+        (
+            ["--listen=127.0.0.1:0", f"--secret-file={run_dir}/absent"],
+            "cannot read the secret file",
+        ),
         (["--listen=127.0.0.1:0", f"--secret-file={empty}"], "is empty"),
         ([f"--config={run_dir}/absent"], "cannot read the config file"),
         ([f"--run-dir={secret}/below"], "cannot use the run directory"),
         ([f"--run-dir={run_dir}/{'x' * 100}"], "choose a shorter --run-dir"),
     ]:
-        assert message in refusal("serve", f"--run-dir={run_dir}", "--pool-size=1MiB", "--http=off", *flags)
+        assert message in refusal(
+            "serve", f"--run-dir={run_dir}", "--pool-size=1MiB", "--http=off", *flags
+        )
     assert not list(run_dir.glob("*.sock"))
 
 
@@ -56,16 +76,28 @@ def test_status_and_metrics_tell_what_happened(daemon, rank):
     engine.store(prompt("a", 3))
     engine.fetch(prompt("a", 4))
     text = kvd("status", "--run-dir", daemon.run_dir).stdout
-    for expected in ("native (C extension)", "192 KiB of 16 MiB in 3 entries", "75.0% of 64", "16 tokens (absent)"):
+    for expected in (
+        "native (C extension)",
+        "192 KiB of 16 MiB in 3 entries",
+        "75.0% of 64",
+        "16 tokens (absent)",
+    ):
         assert expected in text
     status = json.loads(kvd("status", "--json", env={"KVD_RUN_DIR": str(daemon.run_dir)}).stdout)
     assert status["attachments"][0]["entry_bytes"] == ENTRY
     families = text_string_to_metric_families(daemon.get("/metrics"))
-    samples = {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+    samples = {
+        (each.name, *each.labels.values()): each.value
+        for family in families
+        for each in family.samples
+    }
     assert samples["kvd_pool_used_bytes",] == samples["kvd_copied_bytes_total", "load"] == 3 * ENTRY
     assert samples["kvd_hit_tokens_total", "model", "host"] == 48
     assert samples["kvd_missed_tokens_total", "model", "absent"] == 16
-    assert (samples["kvd_copy_seconds_count", "load"], samples["kvd_copy_bytes_sum", "store"]) == (1, 3 * ENTRY)
+    assert (samples["kvd_copy_seconds_count", "load"], samples["kvd_copy_bytes_sum", "store"]) == (
+        1,
+        3 * ENTRY,
+    )
 
 
 def test_daemon_estimates_what_more_memory_would_buy(daemons, rank):
@@ -82,11 +114,19 @@ def test_daemon_estimates_what_more_memory_would_buy(daemons, rank):
 
 def test_http_is_read_only_and_all_that_listens(daemon):
     assert (daemon.get("/healthz"), daemon.get("/readyz")) == ("ok\n", "ready\n")
-    for method, path, code in [("POST", "/metrics", 405), ("DELETE", "/healthz", 405), ("GET", "/purge", 404)]:
+    for method, path, code in [
+        ("POST", "/metrics", 405),
+        ("DELETE", "/healthz", 405),
+        ("GET", "/purge", 404),
+    ]:
         with pytest.raises(HTTPError) as refused:
             daemon.get(path, method)
         assert refused.value.code == code
-    listening = [each.laddr for each in psutil.Process(daemon.process.pid).net_connections() if each.status == "LISTEN"]
+    listening = [
+        each.laddr
+        for each in psutil.Process(daemon.process.pid).net_connections()
+        if each.status == "LISTEN"
+    ]
     assert [f"{host}:{port}" for host, port in listening] == [daemon.status()["http"]]
 
 

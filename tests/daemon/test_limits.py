@@ -25,10 +25,15 @@ def test_million_token_prompt_from_64_workers(daemons):
         memory = stack.enter_context(SharedMemory(blocks))
         clients = [stack.enter_context(Client(daemon.run_dir)) for _ in range(64)]
         caches = [each.attach(memory, Layout(*shape), "model") for each in clients]
-        assert caches[0].store(hashes, range(blocks), tokens=range(16 * blocks)).result().stored == blocks
+        assert (
+            caches[0].store(hashes, range(blocks), tokens=range(16 * blocks)).result().stored
+            == blocks
+        )
         hit = caches[0].lookup(hashes, readers=64).result()
         assert hit.tokens == 1_000_000
-        assert [load.result(60) for load in [each.load(hit, range(blocks)) for each in caches]] == [None] * 64
+        assert [load.result(60) for load in [each.load(hit, range(blocks)) for each in caches]] == [
+            None
+        ] * 64
         assert daemon.is_quiet()
 
 
@@ -94,7 +99,11 @@ def test_client_that_never_reads_is_cut_off_and_grows_nothing(daemon, rank):
     with closing(Raw(daemon)) as deaf:
         for _ in range(3):
             for number in range(15_000):
-                deaf.dealer.send(msgpack.encode((1, wire.Status() if number % 2 else wire.Lookup(number, lookup))))
+                deaf.dealer.send(
+                    msgpack.encode(
+                        (1, wire.Status() if number % 2 else wire.Lookup(number, lookup))
+                    )
+                )
             assert engine.fetch(hashes) == 8
             sizes.append(process.memory_info().rss)
         assert "takes no more replies" in daemon.log.read_text()

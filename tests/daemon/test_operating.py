@@ -20,11 +20,16 @@ def test_systemd_hears_of_each_state_and_nothing_from_a_frozen_daemon(daemons, k
     name = str(daemons.directory / "notify")
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(name if kind == "path" else f"\0{name}")
-        variables = {"NOTIFY_SOCKET": name if kind == "path" else f"@{name}", "WATCHDOG_USEC": "2000000"}
+        variables = {
+            "NOTIFY_SOCKET": name if kind == "path" else f"@{name}",
+            "WATCHDOG_USEC": "2000000",
+        }
         daemon = daemons.start(variables=variables)
 
         def next_state():
-            return next(text for text in iter(lambda: systemd.recv(99).decode(), "") if text != "WATCHDOG=1")
+            return next(
+                text for text in iter(lambda: systemd.recv(99).decode(), "") if text != "WATCHDOG=1"
+            )
 
         assert (next_state(), systemd.recv(99)) == ("READY=1", b"WATCHDOG=1")
         with daemon.frozen(), pytest.raises(TimeoutError):
@@ -67,7 +72,9 @@ def test_reloaded_epoch_invalidates_memory_disk_and_peers_and_outlasts_a_restart
     config, ports = daemons.directory / "kvd.toml", [free_port(), free_port()]
     config.touch()
     flags = [f"--config={config}", f"--pool-file={daemons.directory / 'pool'}"]
-    a = daemons.member(ports[1], port=ports[0], flags=[*flags, *FaultyDisk(daemons.directory / "disk").flags])
+    a = daemons.member(
+        ports[1], port=ports[0], flags=[*flags, *FaultyDisk(daemons.directory / "disk").flags]
+    )
     b = daemons.member(a, port=ports[1], flags=flags[:1])
     here, there = rank(a), rank(b)
     for engine in (here, there):
@@ -87,7 +94,11 @@ def test_reloaded_epoch_invalidates_memory_disk_and_peers_and_outlasts_a_restart
 
 
 def test_json_log_has_no_token_and_no_secret(daemons, rank):
-    injected = {"KVD_PORT": "tcp://10.0.0.9:7471", "KVD_SERVICE_HOST": "10.0.0.9", "KVD_PORT_7471_TCP_PORT": "7471"}
+    injected = {
+        "KVD_PORT": "tcp://10.0.0.9:7471",
+        "KVD_SERVICE_HOST": "10.0.0.9",
+        "KVD_PORT_7471_TCP_PORT": "7471",
+    }
     flags = ["--log-format=json", "--log-level=debug", f"--events=ipc://{daemons.directory}/events"]
     engine = rank(daemon := daemons.member(flags=flags, variables=injected))
     engine.store(prompt("a", 1), tokens=[7654321] * 16)
@@ -115,8 +126,12 @@ def test_age_at_eviction_counts_from_the_last_use_and_a_freeze_shows_as_lag(daem
 def test_models_in_the_metrics_are_bounded(daemon, rank):
     engine = rank(daemon)
     for number in range(40):
-        engine.client.attach(engine.memory, engine.layout, f"model {number}").lookup([b"x"]).result()
-    lookups = [line for line in daemon.get("/metrics").splitlines() if line.startswith("kvd_lookups_total")]
+        engine.client.attach(engine.memory, engine.layout, f"model {number}").lookup(
+            [b"x"]
+        ).result()
+    lookups = [
+        line for line in daemon.get("/metrics").splitlines() if line.startswith("kvd_lookups_total")
+    ]
     assert len(lookups) == 33 and 'kvd_lookups_total{model="other"} 9.0' in lookups
 
 
@@ -124,10 +139,16 @@ def test_watch_shows_rates_and_outlasts_a_restart(daemon, rank):
     command = [sys.executable, "-m", "kvd", "status", "--watch", f"--run-dir={daemon.run_dir}"]
     engine = rank(daemon)
     engine.store(prompt("a", 3))
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as watch:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as watch:
 
         def wait_for(text):
-            until(lambda: engine.cache.lookup(prompt("a", 4)).wait() and text in watch.stdout.readline())
+            until(
+                lambda: (
+                    engine.cache.lookup(prompt("a", 4)).wait() and text in watch.stdout.readline()
+                )
+            )
 
         for text in ("hits now    75.0% host", "misses now  25.0% absent", "attached    model"):
             wait_for(text)
@@ -155,7 +176,10 @@ def test_doctor_checks_settings_before_a_start(daemons):
     for flags, failed in [
         (["--pool-file=/dev/shm/kvd-doctor", "--listen=127.0.0.1:0", "--peer=localhost:1"], set()),
         (["--pool-size=1.5tb", "--pool-file=/dev/shm/kvd-doctor"], {"memory", "pool file"}),
-        (["--pool-file=/var/tmp/kvd-doctor", "--disk-dir=/var/tmp/kvd", "--disk-size=9PB"], {"pool file", "disk"}),
+        (
+            ["--pool-file=/var/tmp/kvd-doctor", "--disk-dir=/var/tmp/kvd", "--disk-size=9PB"],
+            {"pool file", "disk"},
+        ),
         ([f"--run-dir={secret}/run", "--listen=127.0.0.1:0", "--require-rdma"], {"sockets", "ucx"}),
         (["--listen=127.0.0.1:0", f"--secret-file={secret}.absent"], {"cluster"}),
         ([f"--disk-dir={secret}", "--disk-size=1GiB"], {"disk"}),

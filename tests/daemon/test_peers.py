@@ -57,7 +57,11 @@ def test_nodes_share_one_peer_list_and_pull_both_ways_from_the_best(daemons, ran
     assert ranks[0].fetch(prompt("shared", 12)) == 9
     for number, writer in enumerate(ranks):
         writer.store(prompt(number, 20))
-    lookups = [(each, number, each.cache.lookup(prompt(number, 20))) for each in ranks for number in range(3)]
+    lookups = [
+        (each, number, each.cache.lookup(prompt(number, 20)))
+        for each in ranks
+        for number in range(3)
+    ]
     for each, number, lookup in lookups:
         each.load(lookup.result(), prompt(number, 20))
 
@@ -140,8 +144,12 @@ def test_bad_requests_of_a_member_are_refused(daemons, rank, caller):
     assert "upgrade the older one" in ask(messages.Hello(7, 8, {}))["message"]
     assert ask({"type": "store"})["code"] == "bad_request"
     assert ask(messages.Pull(1, b"x", 0, [messages.Piece(0, 0, 1)]))["code"] == "expired"
-    assert ask(messages.Find(1, [Want(engine.cache.namespace, hashes[::2])]))["groups"][0]["positions"] == [0, 1]
-    assert "outside the offer" in ask(messages.Pull(1, b"x", 0, [messages.Piece(0, 1, 2)]))["message"]
+    assert ask(messages.Find(1, [Want(engine.cache.namespace, hashes[::2])]))["groups"][0][
+        "positions"
+    ] == [0, 1]
+    assert (
+        "outside the offer" in ask(messages.Pull(1, b"x", 0, [messages.Piece(0, 1, 2)]))["message"]
+    )
     assert "not adjacent" in ask(messages.Pull(1, b"x", 0, [messages.Piece(0, 0, 2)]))["message"]
     until(lambda: a.counter("expired_pins"))
 
@@ -159,7 +167,9 @@ def test_transfer_that_the_far_side_gave_up_ends_though_its_link_is_busy(daemons
         caller.disconnect(address)
         return reply
 
-    worker = ask(b, messages.Hello(1, 1, {f"UCX_TCP_{way}_SEG_SIZE": "1M" for way in ("TX", "RX")}))["worker"]
+    worker = ask(
+        b, messages.Hello(1, 1, {f"UCX_TCP_{way}_SEG_SIZE": "1M" for way in ("TX", "RX")})
+    )["worker"]
     ask(a, messages.Find(1, [Want(writer.cache.namespace, hashes)]))
     assert ask(a, messages.Pull(1, worker, 5, [messages.Piece(0, 0, 32)]))["type"] == "sending"
 
@@ -187,7 +197,10 @@ def test_frozen_peer_costs_one_deadline_and_is_used_again(daemons, rank):
     hashes, reader = prompt("a", 3), rank(b)
     rank(a).store(hashes)
     with a.frozen():
-        assert [reader.cache.lookup(hashes).result().reason for _ in range(2)] == ["peer_timeout", "absent"]
+        assert [reader.cache.lookup(hashes).result().reason for _ in range(2)] == [
+            "peer_timeout",
+            "absent",
+        ]
         assert b.peer_states() == ["silent"]
     until(lambda: b.peer_states() == ["up"])
     assert reader.fetch(hashes) == 3
@@ -214,7 +227,11 @@ def interrupt_a_pull(a, reader, writer):
 def test_load_overlaps_the_pull_and_ends_whatever_the_holder_does(daemons, rank, fault):
     a = daemons.member(pool="600MiB")
     (config := daemons.directory / "kvd.toml").write_text(named := f'peer = "127.0.0.1:{a.port}"')
-    flags = [f"--config={config}", "--grace-time=1s", f"--peer-timeout={2 if fault == 'freeze' else 60}s"]
+    flags = [
+        f"--config={config}",
+        "--grace-time=1s",
+        f"--peer-timeout={2 if fault == 'freeze' else 60}s",
+    ]
     b = daemons.member(pool="600MiB", flags=flags)
     reader, writer = rank(b, LARGE), rank(a, LARGE)
     hashes, load = interrupt_a_pull(a, reader, writer)
@@ -270,7 +287,9 @@ def test_holder_outlives_a_puller_killed_in_mid_transfer(daemons, rank):
 def test_peer_killed_or_frozen_in_mid_transfer_50_times_leaves_a_third_node_alone(daemons, rank):
     layout = Layout(layers=8, blocks=64, heads=2, head_bytes=128 << 10, block_tokens=16)
     a, third = daemons.member(pool="160MiB"), daemons.member()
-    b = daemons.member(a, third, pool="160MiB", flags=["--peer-timeout=1s", "--peer-lookup-timeout=1s"])
+    b = daemons.member(
+        a, third, pool="160MiB", flags=["--peer-timeout=1s", "--peer-lookup-timeout=1s"]
+    )
     writer, reader, bystander, customer = rank(a, layout), rank(b, layout), rank(third), rank(b)
     process, descriptors, interrupted = psutil.Process(b.process.pid), [], 0
     for number in range(200):
@@ -314,8 +333,12 @@ def test_idle_daemons_sleep_and_listen_on_their_own_address_alone(daemons, rank)
     processes = [psutil.Process(each.process.pid) for each in (a, b)]
 
     def activity():
-        threads = [psutil.Process(thread.id) for process in processes for thread in process.threads()]
-        return [each.num_ctx_switches() for each in threads], [each.cpu_times()[:2] for each in processes]
+        threads = [
+            psutil.Process(thread.id) for process in processes for thread in process.threads()
+        ]
+        return [each.num_ctx_switches() for each in threads], [
+            each.cpu_times()[:2] for each in processes
+        ]
 
     def no_thread_woke_for_a_second():
         before = activity()
@@ -323,7 +346,9 @@ def test_idle_daemons_sleep_and_listen_on_their_own_address_alone(daemons, rank)
         return activity() == before
 
     until(no_thread_woke_for_a_second)
-    assert {each.laddr.ip for process in processes for each in process.net_connections()} == {"127.0.0.1"}
+    assert {each.laddr.ip for process in processes for each in process.net_connections()} == {
+        "127.0.0.1"
+    }
 
 
 def test_offer_of_a_peer_that_has_gone_since_is_not_taken(daemons, rank):

@@ -13,7 +13,10 @@ from kvd_client import SharedMemory, wire
 @pytest.mark.parametrize("version", range(wire.OLDEST_VERSION, wire.NEWEST_VERSION + 1))
 def test_recorded_session_gets_the_recorded_replies(daemon, version):
     recording, boot = exchanges(version), daemon.status()["boot"]
-    with closing(Raw(daemon, False, recording[0]["request"]["session"])) as client, SharedMemory(4096) as memory:
+    with (
+        closing(Raw(daemon, False, recording[0]["request"]["session"])) as client,
+        SharedMemory(4096) as memory,
+    ):
         memory.buffer[:] = bytes(range(256)) * 16
         for each in recording:
             request = each["request"] | ({"boot": boot} if each["request"].get("boot") else {})

@@ -115,11 +115,15 @@ def test_new_pool_size_keeps_what_fits(daemons, daemon, rank, path, blocks, hits
         (lambda path: None, "--cache-epoch=2", "another cache_epoch"),
     ],
 )
-def test_file_that_cannot_be_read_gives_an_empty_cache_that_works(daemons, daemon, rank, path, change, flag, warning):
+def test_file_that_cannot_be_read_gives_an_empty_cache_that_works(
+    daemons, daemon, rank, path, change, flag, warning
+):
     rank(daemon).store(prompt("a", 10))
     daemon.stop()
     change(path)
-    engine = rank(successor := daemons.start(f"--pool-file={path}", *filter(None, [flag]), pool=POOL))
+    engine = rank(
+        successor := daemons.start(f"--pool-file={path}", *filter(None, [flag]), pool=POOL)
+    )
     assert warning in successor.log.read_text()
     assert engine.fetch(prompt("a", 10)) == 0
     engine.store(prompt("b", 10))
@@ -158,7 +162,10 @@ def test_file_in_use_or_not_kvds_is_left_untouched(daemons, daemon, rank, path):
 def test_low_limit_gives_the_fix_and_keeps_the_cache(daemon, rank, path, size, limit, fix):
     (engine := rank(daemon)).store(prompt("a", 10))
     daemon.stop()
-    before, flags = path.stat().st_size, [f"--run-dir={daemon.run_dir}", f"--pool-file={path}", "--http=off"]
+    before, flags = (
+        path.stat().st_size,
+        [f"--run-dir={daemon.run_dir}", f"--pool-file={path}", "--http=off"],
+    )
     lower = limit and (lambda: resource.setrlimit(limit, (1 << 30, 1 << 30)))
     assert fix in refusal("serve", *flags, f"--pool-size={size}", preexec_fn=lower)
     assert path.stat().st_size == before
@@ -173,11 +180,22 @@ def test_twenty_kills_at_any_moment_leave_one_file_and_no_restart_loop(daemons, 
     for number in range(20):
         for part in range(4):
             engine.cache.store(prompt(f"unfinished {number} {part}", 400), range(400))
-        engine.cache.store(hashes := prompt(number, 20), engine.write(hashes)).wait(randomness.random() / 20)
+        engine.cache.store(hashes := prompt(number, 20), engine.write(hashes)).wait(
+            randomness.random() / 20
+        )
         daemon.kill()
         size = randomness.choice(["200MiB", "256MiB"])  # so that some kills come in mid-resize
-        command = [sys.executable, "-m", "kvd", "serve", f"--run-dir={daemon.run_dir}", f"--pool-file={path}"]
-        with subprocess.Popen([*command, f"--pool-size={size}", "--http=off"], stderr=subprocess.DEVNULL) as doomed:
+        command = [
+            sys.executable,
+            "-m",
+            "kvd",
+            "serve",
+            f"--run-dir={daemon.run_dir}",
+            f"--pool-file={path}",
+        ]
+        with subprocess.Popen(
+            [*command, f"--pool-size={size}", "--http=off"], stderr=subprocess.DEVNULL
+        ) as doomed:
             time.sleep(start_seconds * randomness.uniform(0.5, 1.1))
             assert doomed.poll() is None
             doomed.kill()
@@ -185,11 +203,15 @@ def test_twenty_kills_at_any_moment_leave_one_file_and_no_restart_loop(daemons, 
         until(lambda: not daemon.status()["pool"]["unverified"])
         engine.fetch(hashes)
     assert os.listdir(path.parent) == ["pool"]
-    assert not [name for name in set(os.listdir("/dev/shm")) - shared if "kvd" in name or "ucx" in name]
+    assert not [
+        name for name in set(os.listdir("/dev/shm")) - shared if "kvd" in name or "ucx" in name
+    ]
     assert path.stat().st_size < 258 << 20
 
 
-def test_entries_with_no_room_for_their_records_count_as_unsealed_and_get_them_at_the_stop(daemon, rank, path):
+def test_entries_with_no_room_for_their_records_count_as_unsealed_and_get_them_at_the_stop(
+    daemon, rank, path
+):
     engine, limits = rank(daemon), resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (path.stat().st_size, limits[1]))
     engine.store(prompt("a", 90))

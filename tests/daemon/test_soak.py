@@ -7,4 +7,8 @@ from soak.run import soak
 def test_short_soak():
     report = soak(faults=30, seed=0)
     assert len(report["faults"]) == 6
-    assert report["loaded_bytes"] and report["failed_requests"] and report["survivor"]["copied_bytes"]["pull"]
+    assert (
+        report["loaded_bytes"]
+        and report["failed_requests"]
+        and report["survivor"]["copied_bytes"]["pull"]
+    )

@@ -14,7 +14,9 @@ from kvd_client.futures import Future
 
 def issue(engine, hashes):
     ticket = tickets.make(engine.client.boot, os.urandom(16))
-    return ticket, engine.client.issue(ticket, [Want(engine.cache.namespace, hashes)]).result().refusal
+    return ticket, engine.client.issue(
+        ticket, [Want(engine.cache.namespace, hashes)]
+    ).result().refusal
 
 
 def pull(engine, ticket, hashes):
@@ -24,7 +26,9 @@ def pull(engine, ticket, hashes):
 @contextmanager
 def loads_that_keep_stores_waiting(daemon):
     """Rows of a few bytes make them last for many seconds. They are cancelled when their client leaves."""
-    with Rank(daemon, Layout(layers=1024, blocks=2048, heads=1, head_bytes=8, block_tokens=16), "slow") as slow:
+    with Rank(
+        daemon, Layout(layers=1024, blocks=2048, heads=1, head_bytes=8, block_tokens=16), "slow"
+    ) as slow:
         hashes = prompt("slow", 2048)
         slow.cache.store(hashes, range(2048)).result(30)
         hit = slow.cache.lookup(hashes, readers=500).result(30)
@@ -53,7 +57,11 @@ def test_hand_offs_store_overtakes_queued_ones(daemons, rank, monkeypatch):
     block_ids = engine.write(hashes)
     answered = []
     resolve = Future._resolve
-    monkeypatch.setattr(Future, "_resolve", lambda future, *reply: (answered.append(future), resolve(future, *reply)))
+    monkeypatch.setattr(
+        Future,
+        "_resolve",
+        lambda future, *reply: (answered.append(future), resolve(future, *reply)),
+    )
     with loads_that_keep_stores_waiting(daemon):
         queued = [engine.cache.store(prompt(number, 2), range(2)) for number in range(5)]
         urgent = engine.cache.store(hashes, block_ids)
@@ -78,7 +86,9 @@ def test_1000_abandoned_tickets_leave_no_pin(daemons, rank):
 def test_ticket_of_another_run_is_refused(daemon, rank):
     engine = rank(daemon)
     with pytest.raises(BadRequest, match="not of this daemon's run"):
-        engine.client.issue(tickets.make(1, bytes(16)), [Want(engine.cache.namespace, [b"a"])]).result()
+        engine.client.issue(
+            tickets.make(1, bytes(16)), [Want(engine.cache.namespace, [b"a"])]
+        ).result()
 
 
 def test_ticket_leads_to_no_daemon_outside_the_peer_list(daemons, rank):
@@ -91,10 +101,16 @@ def test_ticket_leads_to_no_daemon_outside_the_peer_list(daemons, rank):
     writer.client.decline(ticket)
 
 
-@pytest.mark.parametrize(("fault", "reason"), [("freeze", "peer_timeout"), ("kill", "unknown_peer")])
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("freeze", "peer_timeout"), ("kill", "unknown_peer")]
+)
 def test_holder_that_is_gone_is_a_miss(daemons, rank, fault, reason):
     a = daemons.member()
-    writer, reader, hashes = rank(a), rank(daemons.member(a, flags=["--peer-lookup-timeout=1s"])), prompt("a", 3)
+    writer, reader, hashes = (
+        rank(a),
+        rank(daemons.member(a, flags=["--peer-lookup-timeout=1s"])),
+        prompt("a", 3),
+    )
     writer.store(hashes)
     ticket, _ = issue(writer, hashes)
     getattr(a, fault)()

@@ -42,22 +42,42 @@ def cluster():
             f"--service-account-key-file={home}/key --service-account-signing-key-file={home}/key "
             "--service-account-issuer=kvd --advertise-address=10.7.0.254 --service-cluster-ip-range=10.9.0.0/24"
         )
-        for name, *arguments in [("etcd", f"--data-dir={home}/etcd"), ("kube-apiserver", *flags.split())]:
-            process = stack.enter_context(launch.child([*hub, tool(name), *arguments], home / f"{name}.log"))
+        for name, *arguments in [
+            ("etcd", f"--data-dir={home}/etcd"),
+            ("kube-apiserver", *flags.split()),
+        ]:
+            process = stack.enter_context(
+                launch.child([*hub, tool(name), *arguments], home / f"{name}.log")
+            )
             stack.callback(process.kill)
         config = {
             "clusters": [
-                {"name": "a", "cluster": {"server": "https://127.0.0.1:6443", "insecure-skip-tls-verify": True}}
+                {
+                    "name": "a",
+                    "cluster": {
+                        "server": "https://127.0.0.1:6443",
+                        "insecure-skip-tls-verify": True,
+                    },
+                }
             ],
             "users": [{"name": "a", "user": {"token": "token"}}],
-            "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a", "namespace": "kvd"}}],
+            "contexts": [
+                {"name": "a", "context": {"cluster": "a", "user": "a", "namespace": "kvd"}}
+            ],
             "current-context": "a",
         }
         (home / "config").write_text(json.dumps(config))
 
         def call(line, text=None):
             name, *arguments = line.split()
-            command = [*hub, "env", f"HOME={home}", f"KUBECONFIG={home}/config", tool(name), *arguments]
+            command = [
+                *hub,
+                "env",
+                f"HOME={home}",
+                f"KUBECONFIG={home}/config",
+                tool(name),
+                *arguments,
+            ]
             return subprocess.run(command, input=text, capture_output=True, text=True)
 
         until(lambda: call("kubectl get --raw /readyz").stdout == "ok", 100)
@@ -76,24 +96,36 @@ def errors(cluster, manifest):
 
 
 def test_chart_and_examples_pass_strict_validation(cluster):
-    for manifest in (render(), render(ALL_OPTIONS), *(each.read_text() for each in DEPLOY.glob("kubernetes/*"))):
+    for manifest in (
+        render(),
+        render(ALL_OPTIONS),
+        *(each.read_text() for each in DEPLOY.glob("kubernetes/*")),
+    ):
         assert errors(cluster, manifest) == ""
     assert "unknown field" in errors(cluster, render().replace("livenessProbe", "livelinessProbe"))
-    assert {"PodMonitor", "NetworkPolicy"} < {each["kind"] for each in yaml.safe_load_all(render(ALL_OPTIONS))}
+    assert {"PodMonitor", "NetworkPolicy"} < {
+        each["kind"] for each in yaml.safe_load_all(render(ALL_OPTIONS))
+    }
 
 
 def test_upgrade_keeps_the_generated_secret_and_rolls_the_pods(cluster):
     seen = []
     for epoch in (1, 2):
-        result = cluster(f"helm upgrade --install cache {DEPLOY}/helm --set settings.cache_epoch={epoch}")
+        result = cluster(
+            f"helm upgrade --install cache {DEPLOY}/helm --set settings.cache_epoch={epoch}"
+        )
         assert not result.returncode, result.stderr
-        secret, pods = json.loads(cluster("kubectl get secret/cache daemonset/cache -o json").stdout)["items"]
+        secret, pods = json.loads(
+            cluster("kubectl get secret/cache daemonset/cache -o json").stdout
+        )["items"]
         seen.append((secret["data"], pods["spec"]["template"]["metadata"]["annotations"]))
     assert seen[0][0] == seen[1][0] and seen[0][1] != seen[1][1]
 
 
 def test_plain_manifest_is_the_charts_and_all_name_this_version():
-    assert (DEPLOY / "kubernetes/kvd.yaml").read_text() == render("--set=existingSecret=kvd"), "run `make manifest`"
+    assert (DEPLOY / "kubernetes/kvd.yaml").read_text() == render("--set=existingSecret=kvd"), (
+        "run `make manifest`"
+    )
     text = "".join(each.read_text() for each in DEPLOY.rglob("*") if each.is_file())
     assert set(re.findall(r"(?:kvd-cache:|appVersion: )(\S+)", text)) == {VERSION}
 
@@ -109,20 +141,33 @@ class Pod:
 
     def __init__(self, daemons, network, objects, address):
         spec = objects["DaemonSet"]["spec"]["template"]["spec"]
-        (container,), self.host, root = spec["containers"], network.host(), daemons.directory / address
+        (container,), self.host, root = (
+            spec["containers"],
+            network.host(),
+            daemons.directory / address,
+        )
         mounts = {each["name"]: each["mountPath"] for each in container["volumeMounts"]}
 
         def local(text):
             text = re.sub(f"(?<![\\w/])({'|'.join(mounts.values())})", rf"{root}\1", text)
             return text.replace("$(POD_IP)", address)
 
-        secret = {name: base64.b64decode(data).decode() for name, data in objects["Secret"]["data"].items()}
-        files = {"config": objects["ConfigMap"]["data"], "cluster": secret, "directory": {"password": "hush"}}
+        secret = {
+            name: base64.b64decode(data).decode()
+            for name, data in objects["Secret"]["data"].items()
+        }
+        files = {
+            "config": objects["ConfigMap"]["data"],
+            "cluster": secret,
+            "directory": {"password": "hush"},
+        }
         for volume, path in mounts.items():
             (directory := Path(local(path))).mkdir(parents=True)
             for name, text in files.get(volume, {}).items():
                 (directory / name).write_text(local(text))
-        self.variables = {each["name"]: local(each["value"]) for each in container["env"] if "value" in each}
+        self.variables = {
+            each["name"]: local(each["value"]) for each in container["env"] if "value" in each
+        }
         self.command = [*self.host, sys.executable, "-m", *container["command"]]
         self.run_dir, self._daemons = Path(local(mounts["run"])), daemons
         ports = {each["name"]: each["containerPort"] for each in container["ports"]}
@@ -133,19 +178,28 @@ class Pod:
     def start(self):
         log = self.run_dir.with_suffix(".log")
         self.process = self._daemons.enter_context(launch.child(self.command, log, self.variables))
-        self.client = self._daemons.enter_context(launch.wait_for_daemon(self.process, self.run_dir, log))
+        self.client = self._daemons.enter_context(
+            launch.wait_for_daemon(self.process, self.run_dir, log)
+        )
 
 
-@pytest.mark.parametrize("options", [[], [ALL_OPTIONS, "--set=rdma.required=false,settings.hint_every=1"]])
+@pytest.mark.parametrize(
+    "options", [[], [ALL_OPTIONS, "--set=rdma.required=false,settings.hint_every=1"]]
+)
 def test_daemons_run_with_the_charts_own_arguments_and_config(daemons, rank, options):
     programs.require("curl")
     network = Network(daemons)
     network.name(**{"kvd.kvd.svc": ["10.7.0.1", "10.7.0.2"], "valkey": ["10.7.0.254"]})
     Valkey(daemons, "--port", 6379, host="10.7.0.254", prefix=network.hub, password="hush")
-    objects = {each["kind"]: each for each in yaml.safe_load_all(render("--set-json=poolGiB=0.0625", *options))}
+    objects = {
+        each["kind"]: each
+        for each in yaml.safe_load_all(render("--set-json=poolGiB=0.0625", *options))
+    }
     a, b = (Pod(daemons, network, objects, f"10.7.0.{number}") for number in (1, 2))
     run(network.hub, *(f"curl --silent --fail --noproxy '*' {url}" for url in a.probes))
-    doctor = subprocess.run([*a.command[:-1], "doctor"], env=os.environ | a.variables, capture_output=True, text=True)
+    doctor = subprocess.run(
+        [*a.command[:-1], "doctor"], env=os.environ | a.variables, capture_output=True, text=True
+    )
     assert "ok    sockets" in doctor.stdout and "ok    ucx" in doctor.stdout, doctor.stderr
     writer, reader = rank(a), rank(b)
     writer.store(prompt("a", 9))

@@ -14,7 +14,9 @@ from kvd import settings
 def unit(tmp_path):
     """With the path at which kvd is installed here."""
     text = (DEPLOY / "systemd/kvd.service").read_text()
-    (path := tmp_path / "kvd.service").write_text(text.replace("/opt/kvd/bin", str(Path(sys.executable).parent)))
+    (path := tmp_path / "kvd.service").write_text(
+        text.replace("/opt/kvd/bin", str(Path(sys.executable).parent))
+    )
     return path
 
 
@@ -33,15 +35,22 @@ def test_unit_is_valid(unit):
 def test_exposure_is_under_4(unit):
     assert (
         float(
-            re.search(r"exposure level for kvd.service: ([\d.]+)", analyze("security", "--offline=true", unit).stdout)[
-                1
-            ]
+            re.search(
+                r"exposure level for kvd.service: ([\d.]+)",
+                analyze("security", "--offline=true", unit).stdout,
+            )[1]
         )
         < 4
     )
 
 
 def test_example_config_loads_with_every_line_switched_on(tmp_path):
-    (path := tmp_path / "kvd.toml").write_text(re.sub(r"# (?=\w+ = )", "", (DEPLOY / "systemd/kvd.toml").read_text()))
+    (path := tmp_path / "kvd.toml").write_text(
+        re.sub(r"# (?=\w+ = )", "", (DEPLOY / "systemd/kvd.toml").read_text())
+    )
     chosen = settings.load({"config": path}, {})
-    assert (str(chosen.pool_file), chosen.disk_size, len(chosen.peer)) == ("/dev/shm/kvd.pool", 1 << 40, 2)
+    assert (str(chosen.pool_file), chosen.disk_size, len(chosen.peer)) == (
+        "/dev/shm/kvd.pool",
+        1 << 40,
+        2,
+    )

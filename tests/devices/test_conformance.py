@@ -19,13 +19,19 @@ WAYS = pytest.mark.parametrize("way", ["engines", "kernel"])
 @WAYS
 @pytest.mark.parametrize("head_bytes", [101, 4100, 8192])  # the kernel's three units
 def test_every_order_of_axes_round_trips_into_every_other(device, way, head_bytes):
-    daemon, counts, ranks = device.daemons.start(f"--cuda-copy={way}"), {"layer": 3, "block": 8, "head": 4}, []
+    daemon, counts, ranks = (
+        device.daemons.start(f"--cuda-copy={way}"),
+        {"layer": 3, "block": 8, "head": 4},
+        [],
+    )
     for number, order in enumerate(itertools.permutations(counts)):
         strides, extent, padding = {}, head_bytes, 48 * (number % 2)
         for axis in order:
             strides[f"{axis}_stride"] = extent + padding
             extent = (extent + padding) * counts[axis]
-        ranks.append(device.rank(daemon, Layout(3, 8, 4, head_bytes, 16, offset=padding, **strides)))
+        ranks.append(
+            device.rank(daemon, Layout(3, 8, 4, head_bytes, 16, offset=padding, **strides))
+        )
     for number, writer in enumerate(ranks):
         writer.store(prompt(number, 5))
         assert [reader.fetch(prompt(number, 5)) for reader in ranks] == [5] * 6
@@ -35,12 +41,17 @@ def test_every_order_of_axes_round_trips_into_every_other(device, way, head_byte
 def test_entries_pass_between_a_device_and_the_host_and_between_shares(device, way):
     daemon, hashes = device.daemons.start(f"--cuda-copy={way}", pool="64MiB"), prompt("a", 500)
     for head in range(2):
-        device.rank(daemon, Layout(4, 512, 1, 8192, 16, first_head=head, total_heads=2)).store(hashes)
+        device.rank(daemon, Layout(4, 512, 1, 8192, 16, first_head=head, total_heads=2)).store(
+            hashes
+        )
     with Rank(daemon) as host:
         assert host.fetch(hashes) == 500
         host.store(prompt("b", 500))
     assert (
-        device.rank(daemon, Layout(3, 512, 2, 8192, 16, first_layer=1, total_layers=4)).fetch(prompt("b", 500)) == 500
+        device.rank(daemon, Layout(3, 512, 2, 8192, 16, first_layer=1, total_layers=4)).fetch(
+            prompt("b", 500)
+        )
+        == 500
     )
 
 
@@ -72,7 +83,9 @@ def test_small_rows_get_the_kernel_and_large_ones_the_engines(cuda):
     daemon = cuda.daemons.start()
     for row in (512, 65536):
         cuda.rank(daemon, Layout(4, 8, 1, row, 16))
-    assert sorted((each["entry_bytes"], each["copies"]) for each in daemon.status()["attachments"]) == [
+    assert sorted(
+        (each["entry_bytes"], each["copies"]) for each in daemon.status()["attachments"]
+    ) == [
         (4 * 512, "kernel"),
         (4 * 65536, "engines"),
     ]
@@ -84,7 +97,9 @@ def test_store_waits_for_a_kernel_that_writes_late(cuda):
     for number, block_hash in enumerate(hashes):
         engine.pages[number] = content(block_hash, LAYOUT)
     engine.flush_late()
-    stores = [engine.cache.store([block_hash], [number]) for number, block_hash in enumerate(hashes)]
+    stores = [
+        engine.cache.store([block_hash], [number]) for number, block_hash in enumerate(hashes)
+    ]
     assert not stores[-1].wait(0.3)
     assert engine.peek(hashes) == 0
     engine.open_gate()
@@ -116,7 +131,9 @@ def test_fence_that_never_fires_blocks_nobody_else_and_times_out(cuda):
     assert daemon.status()["pool"]["entries"] == 5
 
 
-@pytest.mark.parametrize("moment", ["before first use", "in mid-copy", "with a fence pending", "with a child alive"])
+@pytest.mark.parametrize(
+    "moment", ["before first use", "in mid-copy", "with a fence pending", "with a child alive"]
+)
 def test_dead_workers_mapping_goes_and_its_blocks_stay(device, moment):
     stored = 'engine.store(prompt("a", 200))\n'
     late = "engine.flush_late()\n" if device.kind != "host" else ""
@@ -184,7 +201,9 @@ def test_tensors_of_real_libraries_attach(cuda, library):
     module, layout = pytest.importorskip(library), Layout(4, 8, 1, 65536, 16)
     if library == "torch" and not module.version.cuda:
         pytest.skip("this torch is built for the CPU")
-    tensor = module.zeros((5, 8, 32768), dtype=module.float16, **({"device": "cuda"} if library == "torch" else {}))[1:]
+    tensor = module.zeros(
+        (5, 8, 32768), dtype=module.float16, **({"device": "cuda"} if library == "torch" else {})
+    )[1:]
     with Client(cuda.daemons.start().run_dir) as client:
         cache = client.attach(tensor, layout, "model")
         tensor[:, 2] = 7

@@ -20,7 +20,15 @@ from support.ranks import LAYOUT, prompt
 from kvd.cli import bench_cuda
 from kvd.cli.gpu_memory import GpuMemory, use_gpu
 from kvd.devices.cuda.kernel import compile_for
-from kvd_client import AttachFailed, BadRequest, Client, Layout, TransferFailed, Unavailable, Unsupported
+from kvd_client import (
+    AttachFailed,
+    BadRequest,
+    Client,
+    Layout,
+    TransferFailed,
+    Unavailable,
+    Unsupported,
+)
 from kvd_client.cuda import CudaExport
 from kvd_client.driver import CudaError, call, cu
 
@@ -47,7 +55,9 @@ def test_engines_get_as_few_calls_as_the_layout_allows(simulated, layout, driver
     engine, hashes = simulated.rank(daemon, layout), prompt("a", 8)
     engine.block_ids = lambda count: list(range(count))
     engine.store(hashes)
-    assert {name: count for name, count in simulated.state(daemon)["calls"].items() if "Memcpy" in name} == copies
+    assert {
+        name: count for name, count in simulated.state(daemon)["calls"].items() if "Memcpy" in name
+    } == copies
     assert engine.fetch(hashes) == 8
 
 
@@ -84,7 +94,10 @@ def test_pinning_passes_to_the_gpu_that_stays_while_it_copies(simulated):
         first.client.close()
         while len(daemon.status()["gpus"]) == 2:
             assert second.fetch(prompt("a", 400)) == 400
-        assert (simulated.state(daemon)["contexts"], simulated.state(daemon)["pinned"]) == ([1], 64 << 20)
+        assert (simulated.state(daemon)["contexts"], simulated.state(daemon)["pinned"]) == (
+            [1],
+            64 << 20,
+        )
         assert second.fetch(prompt("a", 400)) == 400
 
 
@@ -105,7 +118,9 @@ sys.modules.update(dict.fromkeys(["torch", "vllm", "hypothesis", "ucxx"]))
 sys.exit(pytest.main(["-m", "gpu", "-k", "zeroing"]))
 """
     variables = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    result = subprocess.run([sys.executable, "-c", script], cwd=TESTS.parent, env=variables, capture_output=True)
+    result = subprocess.run(
+        [sys.executable, "-c", script], cwd=TESTS.parent, env=variables, capture_output=True
+    )
     assert result.returncode == 1
     assert b"no usable GPU" in result.stdout
 
@@ -137,7 +152,9 @@ def test_failed_attach_names_its_likely_cause_and_the_next_one_works(
     claims = {claim: daemon.process.pid} if claim else {}
     simulated.fail_next(function, status)
     with monkeypatch.context() as patch, Client(daemon.run_dir) as client:
-        patch.setattr(CudaExport, "describe", lambda self: (structs.replace(describe(self)[0], **claims), []))
+        patch.setattr(
+            CudaExport, "describe", lambda self: (structs.replace(describe(self)[0], **claims), [])
+        )
         with pytest.raises(AttachFailed, match=message):
             client.attach(GpuMemory(NEAR.nbytes), NEAR, "model")
     simulated.wait_until_released(daemon)
@@ -155,7 +172,9 @@ def test_small_rows_fall_back_to_the_engines_without_the_kernel(simulated):
 
 def test_memory_that_cannot_be_exported_is_refused_with_the_fix(simulated, daemon):
     memory = GpuMemory(NEAR.nbytes)
-    strided = SimpleNamespace(__cuda_array_interface__=memory.__cuda_array_interface__ | {"strides": (2,)})
+    strided = SimpleNamespace(
+        __cuda_array_interface__=memory.__cuda_array_interface__ | {"strides": (2,)}
+    )
     with Client(daemon.run_dir) as client:
         simulated.fail_next("cuIpcGetMemHandle", "INVALID_VALUE")
         with pytest.raises(Unsupported, match="expandable_segments"):
@@ -172,14 +191,21 @@ def test_daemon_checks_what_a_client_claims(simulated, daemon, monkeypatch):
     monkeypatch.setattr(CudaExport, "fence", lambda *_: bytes(64))
     with pytest.raises(TransferFailed, match="cuIpcOpenEventHandle"):
         engine.store(prompt("a", 1))
-    monkeypatch.setattr(CudaExport, "describe", lambda self: (structs.replace(describe(self)[0], offset=4096), []))
+    monkeypatch.setattr(
+        CudaExport, "describe", lambda self: (structs.replace(describe(self)[0], offset=4096), [])
+    )
     with pytest.raises(BadRequest, match="the allocation has"):
         engine.client.attach(engine, NEAR, "model")
 
 
-@pytest.mark.parametrize(("way", "function"), [("engines", "cuMemcpy2DAsync"), ("kernel", "cuLaunchKernel")])
+@pytest.mark.parametrize(
+    ("way", "function"), [("engines", "cuMemcpy2DAsync"), ("kernel", "cuLaunchKernel")]
+)
 def test_cuda_error_fails_only_its_job(simulated, way, function):
-    engine, hashes = simulated.rank(simulated.daemons.start(f"--cuda-copy={way}"), NEAR), prompt("a", 4)
+    engine, hashes = (
+        simulated.rank(simulated.daemons.start(f"--cuda-copy={way}"), NEAR),
+        prompt("a", 4),
+    )
     simulated.fail_next(function, "INVALID_VALUE")
     with pytest.raises(TransferFailed, match=function):
         engine.store(hashes)
@@ -215,11 +241,18 @@ def test_clean_stop_fails_copies_without_the_wait(simulated, daemon, monkeypatch
     assert daemon.process.wait(30) == 0
 
 
-def test_torch_tensor_is_fenced_on_its_current_stream_from_any_thread(simulated, daemon, monkeypatch):
+def test_torch_tensor_is_fenced_on_its_current_stream_from_any_thread(
+    simulated, daemon, monkeypatch
+):
     memory, gate, stream = GpuMemory(NEAR.nbytes), GpuMemory(4), call("cuStreamCreate", 1)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=int(stream)))
+    monkeypatch.setattr(
+        torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=int(stream))
+    )
     with Client(daemon.run_dir) as client:
-        cache, stores = client.attach(simulated_gpu.as_tensor(memory).view(torch.bfloat16), NEAR, "model"), []
+        cache, stores = (
+            client.attach(simulated_gpu.as_tensor(memory).view(torch.bfloat16), NEAR, "model"),
+            [],
+        )
         call("cuStreamWaitValue32", stream, gate.host_address, 1, 0)
         (thread := threading.Thread(target=lambda: stores.append(cache.store([b"a"], [0])))).start()
         thread.join()
@@ -231,7 +264,9 @@ def test_torch_tensor_is_fenced_on_its_current_stream_from_any_thread(simulated,
 def test_bench_measures_both_ways_at_every_row_size(simulated, monkeypatch, capsys):
     products = []
     monkeypatch.setattr(
-        cupy.cuda, "Stream", lambda non_blocking: nullcontext(SimpleNamespace(synchronize=lambda: None))
+        cupy.cuda,
+        "Stream",
+        lambda non_blocking: nullcontext(SimpleNamespace(synchronize=lambda: None)),
     )
     monkeypatch.setattr(cupy, "zeros", lambda shape, dtype: shape)
     monkeypatch.setattr(cupy, "matmul", lambda a, b, out: products.append(a))
@@ -240,12 +275,17 @@ def test_bench_measures_both_ways_at_every_row_size(simulated, monkeypatch, caps
     assert [(each["way"], each["row_bytes"] >> 10) for each in results] == [
         (way, row) for way in ("engines", "kernel") for row in (4, 16, 64, 256, 1024)
     ]
-    assert all(each["load"]["ratio"] > 0 < each["store"]["ratio"] and each["matmul_slowdown"] > 0 for each in results)
+    assert all(
+        each["load"]["ratio"] > 0 < each["store"]["ratio"] and each["matmul_slowdown"] > 0
+        for each in results
+    )
     assert products
 
 
 def test_bench_without_a_gpu_says_so():
-    result = kvd("bench", "--device=cuda", "--blocks=1", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    result = kvd(
+        "bench", "--device=cuda", "--blocks=1", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    )
     assert result.stderr.startswith("kvd: cannot use the first GPU")
 
 
@@ -254,7 +294,12 @@ def test_simulation_enforces_cudas_rules(simulated):
     wide = cu.CUDA_MEMCPY2D()
     wide.srcMemoryType, wide.srcHost = cu.CUmemorytype.CU_MEMORYTYPE_HOST, memory.host_address
     wide.dstMemoryType, wide.dstDevice = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE, memory.address
-    wide.WidthInBytes, wide.Height, wide.srcPitch, wide.dstPitch = 8, 2, 8, simulated_gpu.driver.MAX_PITCH + 1
+    wide.WidthInBytes, wide.Height, wide.srcPitch, wide.dstPitch = (
+        8,
+        2,
+        8,
+        simulated_gpu.driver.MAX_PITCH + 1,
+    )
     for arguments in [
         ("cuMemcpy2DAsync", wide, 1),
         ("cuMemcpyAsync", memory.address, id(plain), 8, 1),
@@ -273,7 +318,9 @@ def test_simulation_enforces_cudas_rules(simulated):
         call("cuStreamSynchronize", 1)
     lines = (violations := simulated.directory / "violations").read_text().splitlines()
     violations.unlink()
-    for line, rule in zip(lines, ["pitch", "unpinned", "registration", "no live context", "closed"], strict=True):
+    for line, rule in zip(
+        lines, ["pitch", "unpinned", "registration", "no live context", "closed"], strict=True
+    ):
         assert rule in line
     if not simulated_gpu.has_real_driver():
         with pytest.raises(TypeError):
@@ -288,7 +335,10 @@ def test_simulation_enforces_cudas_rules(simulated):
         ({}, "ok    cupy"),
         ({"SIMULATED_DRIVER": "11080"}, "FAIL  cupy       it is for CUDA"),
         ({"SIMULATED_COMPUTE_MODE": "3"}, "--compute-mode=DEFAULT"),
-        ({"CUDA_VISIBLE_DEVICES": "", "NVIDIA_VISIBLE_DEVICES": "all"}, "FAIL  gpu        the driver gives no GPU"),
+        (
+            {"CUDA_VISIBLE_DEVICES": "", "NVIDIA_VISIBLE_DEVICES": "all"},
+            "FAIL  gpu        the driver gives no GPU",
+        ),
     ],
 )
 def test_doctor_checks_driver_gpus_and_cupy(simulated, tmp_path, variables, expected):
@@ -300,4 +350,6 @@ def test_doctor_checks_driver_gpus_and_cupy(simulated, tmp_path, variables, expe
 def test_kernel_compiles_with_no_writable_home():
     script = "from kvd.devices.cuda.kernel import compile_for; compile_for(90)"
     variables = {name: value for name, value in os.environ.items() if not name.startswith("CUPY_")}
-    subprocess.run([sys.executable, "-c", script], env=variables | {"HOME": "/proc/none"}, check=True)
+    subprocess.run(
+        [sys.executable, "-c", script], env=variables | {"HOME": "/proc/none"}, check=True
+    )

@@ -10,7 +10,16 @@ from support.ranks import Rank, prompt
 from support.vmm_memory import GAPPED, GRANULE, VmmMemory, layer_extents
 
 from kvd.cli.gpu_memory import GpuMemory
-from kvd_client import AttachFailed, BadRequest, Client, Layout, Unsupported, VersionMismatch, VmmTensors, wire
+from kvd_client import (
+    AttachFailed,
+    BadRequest,
+    Client,
+    Layout,
+    Unsupported,
+    VersionMismatch,
+    VmmTensors,
+    wire,
+)
 from kvd_client.cuda import VmmExport
 from kvd_client.driver import cu
 
@@ -113,7 +122,10 @@ def test_memory_of_the_wrong_kind_is_refused_with_the_fix(cuda):
 
 def test_layout_that_reaches_into_a_gap_is_refused(cuda):
     memory = VmmMemory(layer_extents(GAPPED))
-    with Client(cuda.daemons.start().run_dir) as client, pytest.raises(BadRequest, match=r"layer 1 .* outside"):
+    with (
+        Client(cuda.daemons.start().run_dir) as client,
+        pytest.raises(BadRequest, match=r"layer 1 .* outside"),
+    ):
         client.attach(memory.tensors(), DENSE, "model")
     memory.unmap()
 
@@ -132,7 +144,8 @@ def test_most_allocations_attach_and_one_more_is_refused(simulated):
 
 
 @pytest.mark.parametrize(
-    "function", ["cuMemAddressReserve", "cuMemImportFromShareableHandle", "cuMemMap", "cuMemSetAccess"]
+    "function",
+    ["cuMemAddressReserve", "cuMemImportFromShareableHandle", "cuMemMap", "cuMemSetAccess"],
 )
 def test_failed_import_leaves_nothing_behind(simulated, function):
     daemon, memory = simulated.daemons.start(), VmmMemory(layer_extents(GAPPED))
@@ -160,6 +173,9 @@ def test_daemon_of_protocol_1_is_named_as_the_side_to_upgrade(simulated, tmp_pat
     (tmp_path / "sitecustomize.py").write_text(OLD_DAEMON)
     daemon = simulated.daemons.start(variables={"PYTHONPATH": os.fspath(tmp_path)})
     memory = VmmMemory(layer_extents(GAPPED))
-    with Client(daemon.run_dir) as client, pytest.raises(VersionMismatch, match="upgrade the daemon"):
+    with (
+        Client(daemon.run_dir) as client,
+        pytest.raises(VersionMismatch, match="upgrade the daemon"),
+    ):
         client.attach(memory.tensors(), GAPPED, "model")
     memory.unmap()

@@ -19,7 +19,11 @@ os.environ.update(VARIABLES)
 def forking_servers():
     """test_real_copy.py sets its own PYTHONPATH, so its server starts as users' do."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support/forking_vllm"), prepend=os.pathsep)
+        patch.setenv(
+            "PYTHONPATH",
+            str(Path(__file__).parents[1] / "support/forking_vllm"),
+            prepend=os.pathsep,
+        )
         yield
 
 
@@ -50,9 +54,13 @@ def engine(daemons, relay, overlap, tmp_path):
 
         def make(run_dir=relay.run_dir, blocks=64, directory=tmp_path, **keywords):
             shape = {
-                key: keywords.pop(key) for key in ("kind", "tp", "pp", "layout", "kernel_block") if key in keywords
+                key: keywords.pop(key)
+                for key in ("kind", "tp", "pp", "layout", "kernel_block")
+                if key in keywords
             }
-            simulator = Simulator(make_config(directory, run_dir, overlap=overlap, **keywords), blocks, **shape)
+            simulator = Simulator(
+                make_config(directory, run_dir, overlap=overlap, **keywords), blocks, **shape
+            )
             stack.callback(simulator.close)
             return simulator
 

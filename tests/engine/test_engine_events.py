@@ -25,7 +25,9 @@ def index_of(simulator):
 
 def stored_events(simulator, medium):
     index = Index()
-    for event in msgspec.to_builtins([each for batch in simulator.batches for each in batch.events]):
+    for event in msgspec.to_builtins(
+        [each for batch in simulator.batches for each in batch.events]
+    ):
         if event["medium"] == medium:
             index.apply(msgspec.msgpack.decode(msgspec.msgpack.encode(event)))
     return index.stored
@@ -38,7 +40,9 @@ def test_events_say_of_a_block_what_vllms_own_do_and_nothing_of_a_tail(engine, k
     engine(kind=kind).generate(prompt, params=params, cache_salt="tenant")
     until(lambda: index_of(subject).count() == {"full": 4, "window": 8, "deltanet": 7}[kind])
     ours, vllms = stored_events(subject, "CPU"), stored_events(subject, "GPU")
-    keys = [key for key in vllms if kind != "deltanet" or key[0] == 3]  # vLLM joins states that are not adjacent
+    keys = [
+        key for key in vllms if kind != "deltanet" or key[0] == 3
+    ]  # vLLM joins states that are not adjacent
     assert keys and all(ours[key] == vllms[key] for key in keys)
 
 
@@ -49,7 +53,9 @@ def test_new_engine_announces_what_is_held_in_bounded_batches_without_a_request(
         writer.generate(fresh(4000))
     late = engine(events=True)
     assert index_of(late).count() == 1250
-    assert max(sum(len(each.block_hashes) for each in batch.events) for batch in late.batches) <= 512
+    assert (
+        max(sum(len(each.block_hashes) for each in batch.events) for batch in late.batches) <= 512
+    )
     assert index_of(engine(events=True, kind="fp8")).count() == 0
 
 
@@ -66,7 +72,10 @@ def test_daemon_restart_withdraws_what_was_lost_and_not_the_engines_own_blocks(e
         daemon.start()
         subject.generate(fresh(3))
         until(lambda left=left: index_of(subject).count() == left)
-    assert (index_of(subject).clears, index_of(subject).overlap(request.block_hashes, ["GPU"])) == (0, 4)
+    assert (index_of(subject).clears, index_of(subject).overlap(request.block_hashes, ["GPU"])) == (
+        0,
+        4,
+    )
 
 
 def test_vllms_own_clear_is_followed_by_our_blocks_and_a_connector_reset_withdraws_them(engine):
@@ -77,14 +86,22 @@ def test_vllms_own_clear_is_followed_by_our_blocks_and_a_connector_reset_withdra
     until(lambda: (index_of(subject).clears, index_of(subject).count()) == (1, 4))
     subject.scheduler.reset_connector_cache()
     private = subject.add(fresh(40))
-    until(lambda: (index_of(subject).count(), index_of(subject).overlap(private.block_hashes)) == (2, 2))
+    until(
+        lambda: (
+            (index_of(subject).count(), index_of(subject).overlap(private.block_hashes)) == (2, 2)
+        )
+    )
     assert not index_of(other).media[0, short(private.block_hashes[0])]
 
 
 def test_with_events_off_no_token_leaves_the_engine(engine, monkeypatch):
     subject, sent = engine(), []
     cache = subject.workers[0]._worker._current.storers[0]
-    monkeypatch.setattr(cache, "store", lambda *a, store=cache.store, **k: sent.append(k["tokens"]) or store(*a, **k))
+    monkeypatch.setattr(
+        cache,
+        "store",
+        lambda *a, store=cache.store, **k: sent.append(k["tokens"]) or store(*a, **k),
+    )
     subject.generate(fresh(40))
     assert (sent, subject.batches) == ([None], [])
 

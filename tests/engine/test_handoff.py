@@ -28,10 +28,14 @@ def hand_off(prefiller, decoder, prompt, **keywords):
     return cached
 
 
-@pytest.mark.parametrize("kind", ["full", "window 32", "window 33", "uneven", "deltanet", "indexer"])
+@pytest.mark.parametrize(
+    "kind", ["full", "window 32", "window 33", "uneven", "deltanet", "indexer"]
+)
 def test_decoder_computes_one_prompt_token_at_every_length(engine, nodes, kind):
     prefiller = engine(nodes[0].run_dir, kind=kind, role="kv_producer", chunk=37, tp=2)
-    decoder = engine(nodes[1].run_dir, kind=kind, role="kv_consumer", tp=2 if kind == "deltanet" else 1)
+    decoder = engine(
+        nodes[1].run_dir, kind=kind, role="kv_consumer", tp=2 if kind == "deltanet" else 1
+    )
     lengths = (1, 2, 15, 16, 17, 18, 31, 32, 33, 47, 48, 49, 64, 65, 150)
     for length in lengths:
         prompt = fresh(length)
@@ -44,10 +48,17 @@ def test_decoder_computes_one_prompt_token_at_every_length(engine, nodes, kind):
 @SYNC
 @pytest.mark.parametrize("kind", ["full", "deltanet 3"])
 def test_hand_off_with_a_drafter(engine, nodes, kind):
-    prefiller, decoder = (engine(node.run_dir, kind=kind, drafter="eagle", blocks=128) for node in nodes)
+    prefiller, decoder = (
+        engine(node.run_dir, kind=kind, drafter="eagle", blocks=128) for node in nodes
+    )
     # A prefill that stops at a state on a block's edge would lack the token that the block's hash looks ahead to.
     at_edge = 31 if prefiller.hash_lookahead and kind != "full" else 32
-    assert [hand_off(prefiller, decoder, fresh(length)) for length in (9, 32, 33, 70)] == [8, 31, at_edge, 69]
+    assert [hand_off(prefiller, decoder, fresh(length)) for length in (9, 32, 33, 70)] == [
+        8,
+        31,
+        at_edge,
+        69,
+    ]
 
 
 @SYNC
@@ -63,14 +74,25 @@ def test_shortened_prefill_stays_consistent(engine):
     request.block_hashes += [b"first", b"second"]
     (prefiller := engine(kind="deltanet")).scheduler.add_request(request)
     prefiller.abort(request)
-    parts = request.prompt_token_ids, request.prompt_embeds, request.prompt_is_token_ids, request.all_token_ids
+    parts = (
+        request.prompt_token_ids,
+        request.prompt_embeds,
+        request.prompt_is_token_ids,
+        request.all_token_ids,
+    )
     assert {*map(len, parts), request.num_prompt_tokens} == {39}
 
 
 def test_second_turn_moves_only_what_is_new(engine, nodes):
-    (prefiller, decoder), prompt = (engine(node.run_dir, prefix_caching=False) for node in nodes), fresh(70)
+    (prefiller, decoder), prompt = (
+        (engine(node.run_dir, prefix_caching=False) for node in nodes),
+        fresh(70),
+    )
     hand_off(prefiller, decoder, prompt)
-    before, next_turn = nodes[1].counter("copied_bytes")["pull"], prompt + continuation(prompt, 20) + fresh(30)
+    before, next_turn = (
+        nodes[1].counter("copied_bytes")["pull"],
+        prompt + continuation(prompt, 20) + fresh(30),
+    )
     assert hand_off(prefiller, decoder, next_turn) == 119
     assert (before, nodes[1].counter("copied_bytes")["pull"] - before) == (5 * 512, 3 * 512)
     assert prefiller.stats["hit_tokens/host"] == 64
@@ -94,7 +116,11 @@ def test_prefills_blocks_are_free_and_its_engine_may_go_before_the_decoder_comes
 @pytest.mark.parametrize("node", [0, 1])
 def test_decoder_loads_what_is_there_and_waits_for_what_is_being_stored(engine, nodes, node):
     with Relay(nodes[0]) as relay:
-        prefiller, decoder, prompt = engine(relay.run_dir, chunk=48), engine(nodes[node].run_dir), fresh(70)
+        prefiller, decoder, prompt = (
+            engine(relay.run_dir, chunk=48),
+            engine(nodes[node].run_dir),
+            fresh(70),
+        )
         prefiller.generate(prompt[:50])
         relay.delay.add("store")
         params = prefiller.prefill(prompt)
@@ -127,8 +153,14 @@ def test_blocks_that_are_never_stored_cost_a_deadline_and_a_recompute(engine, da
 
 
 def test_four_readers_share_one_ticket_and_one_transfer(engine, nodes):
-    (prefiller, decoder), prompt = (engine(node.run_dir, prefix_caching=False) for node in nodes), fresh(70)
-    names = [prefiller.add(prompt, 1, {"do_remote_decode": True}, f"{n}_call").request_id for n in range(4)]
+    (prefiller, decoder), prompt = (
+        (engine(node.run_dir, prefix_caching=False) for node in nodes),
+        fresh(70),
+    )
+    names = [
+        prefiller.add(prompt, 1, {"do_remote_decode": True}, f"{n}_call").request_id
+        for n in range(4)
+    ]
     prefiller.drain()
     params = prefiller.params[names[0]]
     assert [prefiller.params[name] for name in names] == [params] * 4
@@ -146,9 +178,25 @@ def test_bad_params_are_counted_misses_that_leave_the_ticket_good(engine, nodes,
     params = prefiller.prefill(prompt := fresh(12))
     prefiller.drain()
     holder, secret = params["kvd_ticket"].split("-")
-    malformed = [None, 7, 1e300, [], {"a": 1}, "", "x" * 10**6, "\ud800", f"{holder}-{secret}\n", f"0-{secret}"]
+    malformed = [
+        None,
+        7,
+        1e300,
+        [],
+        {"a": 1},
+        "",
+        "x" * 10**6,
+        "\ud800",
+        f"{holder}-{secret}\n",
+        f"0-{secret}",
+    ]
     for ticket in [*malformed, f"{holder}-{'0' * 32}", f"1234-{secret}"]:
-        forged = {"do_remote_prefill": True, "kvd_ticket": ticket, "remote_host": "127.0.0.1", "remote_port": 1}
+        forged = {
+            "do_remote_prefill": True,
+            "kvd_ticket": ticket,
+            "remote_host": "127.0.0.1",
+            "remote_port": 1,
+        }
         assert decoder.generate(prompt, 2, params=forged) == 0
     for not_a_dict in ([], "", 0):
         assert decoder.generate(prompt, params=not_a_dict) == 0
@@ -158,7 +206,12 @@ def test_bad_params_are_counted_misses_that_leave_the_ticket_good(engine, nodes,
         (prompt, {"cache_salt": "other"}),
     ]:
         assert decoder.generate(other, 2, params=params, **keywords) == 0
-    assert outcomes(nodes[node]) == {"malformed": 10, "unknown_ticket": 1, "unknown_peer": 1, "wrong_prompt": 3}
+    assert outcomes(nodes[node]) == {
+        "malformed": 10,
+        "unknown_ticket": 1,
+        "unknown_peer": 1,
+        "wrong_prompt": 3,
+    }
     assert decoder.stats["handoffs/wrong_prompt"] == 3
     assert nodes[0].status()["tickets"] == 1
     assert decoder.generate(prompt, 2, params=params) == 11
@@ -194,7 +247,9 @@ def test_abort_at_every_step_on_either_side_releases_the_ticket(engine, nodes):
             prompt = fresh(70)
             params = prefiller.prefill(prompt) if victim is decoder else {"do_remote_decode": True}
             prefiller.drain()
-            request = victim.add(prompt if steps else [0], 50, params)  # [0]: vLLM's stand-in for a rejected request
+            request = victim.add(
+                prompt if steps else [0], 50, params
+            )  # [0]: vLLM's stand-in for a rejected request
             for _ in range(steps):
                 victim.step()
             victim.abort(request)
@@ -208,7 +263,10 @@ def test_roles_and_a_missing_daemon_never_let_the_callers_params_through(engine,
     assert engine(role="kv_consumer").prefill(fresh(70)) is None
     prefiller = engine(daemon.run_dir, role="kv_producer")
     daemon.kill()
-    assert prefiller.prefill(fresh(70)).items() >= {"do_remote_prefill": True, "kvd_ticket": None}.items()
+    assert (
+        prefiller.prefill(fresh(70)).items()
+        >= {"do_remote_prefill": True, "kvd_ticket": None}.items()
+    )
 
 
 def test_hand_off_gets_the_engines_held_blocks_before_ordinary_stores(engine, relay):

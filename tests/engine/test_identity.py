@@ -58,13 +58,20 @@ def variant(engine, tmp_path, monkeypatch):
         ({"weights_id": "v1"}, "weights is v1"),
         ({"model": {"dtype": "bfloat16"}}, "dtype is torch.bfloat16, not torch.float32"),
         (
-            {"model": {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}}},
+            {
+                "model": {
+                    "hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}
+                }
+            },
             "config.rope_parameters is",
         ),
         ({"kind": "fp8"}, "kv_cache_layout_and_parallel_sizes is"),
         ({"drafter": "eagle"}, "drafter is"),
         ({"seed": "7"}, "PYTHONHASHSEED is set ("),
-        ({"cache": {"prefix_caching_hash_algo": "sha256_cbor"}}, "prefix_caching_hash_algo is sha256_cbor, not sha256"),
+        (
+            {"cache": {"prefix_caching_hash_algo": "sha256_cbor"}},
+            "prefix_caching_hash_algo is sha256_cbor, not sha256",
+        ),
     ],
 )
 def test_one_change_gives_no_hit_and_is_named(variant, daemon, change, field):
@@ -90,7 +97,10 @@ def test_what_changes_no_byte_changes_no_key(variant, daemon):
 
 
 def test_mark_in_the_models_config_outlasts_an_update_and_a_compat_id(variant):
-    stock, patched = variant(compat_id="fleet"), variant(compat_id="fleet", model={"hf_overrides": {"my_patch": 2}})
+    stock, patched = (
+        variant(compat_id="fleet"),
+        variant(compat_id="fleet", model={"hf_overrides": {"my_patch": 2}}),
+    )
     for each in (stock, patched):
         each.update_weights(1, "v1")
     stock.generate(prompt := fresh(70))
@@ -98,18 +108,26 @@ def test_mark_in_the_models_config_outlasts_an_update_and_a_compat_id(variant):
 
 
 @pytest.mark.parametrize("load_format", ["npcache", "ipc_cache", "tensorizer"])
-def test_load_format_that_may_not_read_the_files_shares_only_under_a_weights_id(variant, daemon, load_format):
+def test_load_format_that_may_not_read_the_files_shares_only_under_a_weights_id(
+    variant, daemon, load_format
+):
     variant(load_format=load_format).generate(prompt := fresh(70))
     assert "set weights_id" in until(lambda: daemon.status()["engines"])[0]["reason"]
     assert variant(load_format=load_format).generate(prompt) == 0
-    assert [variant(load_format=load_format, weights_id="v1").generate(prompt) for _ in range(2)] == [0, 64]
+    assert [
+        variant(load_format=load_format, weights_id="v1").generate(prompt) for _ in range(2)
+    ] == [0, 64]
 
 
 def store_as_kvd_0_1(variant, recorded, prompt):
     identity_of = namespace.identity_of
 
     def former_identity(*arguments):
-        config = {name: text for name, text in identity_of(*arguments).at_start.items() if name.startswith("config.")}
+        config = {
+            name: text
+            for name, text in identity_of(*arguments).at_start.items()
+            if name.startswith("config.")
+        }
         return namespace.Identity(recorded["fields"] | config, {})
 
     with mock.patch.object(namespace, "identity_of", former_identity):
@@ -119,7 +137,9 @@ def store_as_kvd_0_1(variant, recorded, prompt):
 @pytest.mark.parametrize("case", FORMER)
 def test_entries_of_kvd_0_1_hit_on_their_own_vllm_release(variant, case):
     store_as_kvd_0_1(variant, FORMER[case], prompt := fresh(70))
-    assert variant(**FORMER[case]["engine"]).generate(prompt) == (64 if vllm.__version__ == "0.33.0" else 0)
+    assert variant(**FORMER[case]["engine"]).generate(prompt) == (
+        64 if vllm.__version__ == "0.33.0" else 0
+    )
 
 
 def test_entries_of_kvd_0_1_do_not_hit_where_their_name_left_something_out(variant, monkeypatch):
@@ -135,7 +155,11 @@ def test_two_spellings_of_fp8_and_patch_releases_share(variant, monkeypatch):
     release = vllm.__version__.rpartition(".")[0]
     variant(kind="fp8", cache={"cache_dtype": "fp8"}).generate(prompt := fresh(70))
     assert variant(kind="fp8", cache={"cache_dtype": "fp8_e5m2"}).generate(prompt) == 0
-    for version, hit in [(f"{release}.7", 64), (f"{release}.1+cu130", 64), (f"{release}.1.dev5+gabc", 0)]:
+    for version, hit in [
+        (f"{release}.7", 64),
+        (f"{release}.1+cu130", 64),
+        (f"{release}.1.dev5+gabc", 0),
+    ]:
         monkeypatch.setattr(vllm, "__version__", version)
         assert variant(kind="fp8", cache={"cache_dtype": "fp8_e4m3"}).generate(prompt) == hit
 
@@ -159,7 +183,9 @@ def test_nvfp4_pages_differ_between_gpu_generations_whatever_the_compat_id(varia
     prompt = fresh(70)
     monkeypatch.setattr(namespace, "current_platform", SimpleNamespace(is_cuda=lambda: True))
     for capability, hit in [((10, 0), 0), ((10, 3), 64), ((12, 0), 0)]:
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda capability=capability: capability)
+        monkeypatch.setattr(
+            torch.cuda, "get_device_capability", lambda capability=capability: capability
+        )
         with mock.patch("support.simulator.plan_caches", with_nvfp4):
             assert variant(compat_id="fleet").generate(prompt) == hit
 
@@ -191,7 +217,9 @@ def test_ranks_read_each_weights_file_once(variant, tmp_path):
         save_weights(tmp_path / f"a/model-{number}.safetensors", float(number))
     with mock.patch.object(sampling, "_digest", wraps=sampling._digest) as digest:
         variant(tp=2, pp=2).generate(prompt := fresh(70))
-    assert sorted(call.args[0] for call in digest.call_args_list) == sorted(tmp_path.glob("a/*.safetensors"))
+    assert sorted(call.args[0] for call in digest.call_args_list) == sorted(
+        tmp_path.glob("a/*.safetensors")
+    )
     assert variant().generate(prompt) == 64
 
 
@@ -213,7 +241,9 @@ def test_any_change_on_the_way_to_a_file_is_seen(tmp_path, overlap, change, chan
     started = time.time_ns()
     time.sleep(0.02)  # the kernel stamps files by a coarse clock
     subprocess.run(change, shell=True, cwd=tmp_path, check=True)
-    assert files.first_changed([tmp_path / "current/weights"], started) == (changed and tmp_path / changed)
+    assert files.first_changed([tmp_path / "current/weights"], started) == (
+        changed and tmp_path / changed
+    )
 
 
 def test_other_hash_seed_is_named_on_both_nodes_and_after_a_restart_of_the_engine(variant, daemons):
@@ -243,7 +273,10 @@ def test_adapter_is_known_by_its_content(engine, tmp_path):
         save_weights(tmp_path / "adapter/adapter_model.safetensors", value)
         (tmp_path / "adapter/adapter_config.json").write_text("{}")
 
-    adapter, prompt = {"lora_request": LoRARequest("adapter", 1, str(tmp_path / "adapter"))}, fresh(70)
+    adapter, prompt = (
+        {"lora_request": LoRARequest("adapter", 1, str(tmp_path / "adapter"))},
+        fresh(70),
+    )
     write(1.0)
     old = engine(prefix_caching=False)
     assert [old.generate(prompt, **adapter) for _ in range(2)] == [0, 64]
@@ -281,20 +314,36 @@ def test_what_vllms_hashes_do_not_identify_is_not_shared(daemon, tmp_path, overl
 
     def media_cache(gigabytes):
         return lambda config: setattr(
-            config.model_config, "multimodal_config", MultiModalConfig(mm_processor_cache_gb=gigabytes)
+            config.model_config,
+            "multimodal_config",
+            MultiModalConfig(mm_processor_cache_gb=gigabytes),
         )
 
-    image = {"mm_features": [MultiModalFeatureSpec(None, "image", "renderer0-mm-1-image-0", PlaceholderRange(2, 4))]}
+    image = {
+        "mm_features": [
+            MultiModalFeatureSpec(None, "image", "renderer0-mm-1-image-0", PlaceholderRange(2, 4))
+        ]
+    }
     with mock.patch.object(ModelConfig, "supports_multimodal_inputs", False, create=True):
-        assert [hit_after_another_engine(media_cache(gigabytes), **image) for gigabytes in (1, 0)] == [64, 0]
+        assert [
+            hit_after_another_engine(media_cache(gigabytes), **image) for gigabytes in (1, 0)
+        ] == [64, 0]
     assert (
-        hit_after_another_engine(lambda config: setattr(config, "weight_transfer_config", WeightTransferConfig())) == 64
+        hit_after_another_engine(
+            lambda config: setattr(config, "weight_transfer_config", WeightTransferConfig())
+        )
+        == 64
     )
 
 
-def test_after_a_reset_nothing_hits_from_a_peer_or_another_engine_that_was_reset(engine, daemons, engine_log):
+def test_after_a_reset_nothing_hits_from_a_peer_or_another_engine_that_was_reset(
+    engine, daemons, engine_log
+):
     a = daemons.member()
-    first, second = engine(a.run_dir, prefix_caching=False), engine(daemons.member(a).run_dir, prefix_caching=False)
+    first, second = (
+        engine(a.run_dir, prefix_caching=False),
+        engine(daemons.member(a).run_dir, prefix_caching=False),
+    )
     first.generate(before := fresh(70))
     for each in (first, second):
         each.scheduler.reset_connector_cache()
@@ -314,6 +363,13 @@ def test_hub_model_is_the_same_online_offline_and_unresolved(overlap):
     snapshot = Path(hf_hub_download(MODEL, "config.json")).parent
 
     def identify(model, revision=None):
-        return weights.identify(SimpleNamespace(model=str(model), revision=revision, model_weights=""), LoadConfig())
+        return weights.identify(
+            SimpleNamespace(model=str(model), revision=revision, model_weights=""), LoadConfig()
+        )
 
-    assert identify(MODEL, resolve_revision(MODEL)) == identify(snapshot) == identify(MODEL) == f"auto:{snapshot.name}"
+    assert (
+        identify(MODEL, resolve_revision(MODEL))
+        == identify(snapshot)
+        == identify(MODEL)
+        == f"auto:{snapshot.name}"
+    )

@@ -28,7 +28,9 @@ def test_stock_vllm_caches_with_a_copy_of_the_client(daemons, daemon, tmp_path, 
     shutil.copytree(DEPLOY.parent / "kvd_client", tmp_path / "client/kvd_client")
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    assert subprocess.run([stock / "bin/python", "-c", "import kvd_client"], capture_output=True).returncode
+    assert subprocess.run(
+        [stock / "bin/python", "-c", "import kvd_client"], capture_output=True
+    ).returncode
 
     example = next(yaml.safe_load_all((DEPLOY / "kubernetes/vllm-cache.yaml").read_text()))
     transfer = json.loads(example["spec"]["template"]["spec"]["containers"][0]["args"][-1])

@@ -20,13 +20,19 @@ ENTRY = 30 * 3 * BLOCK * 2 * 64 * 4  # layers x heads x tokens x (K, V) x head s
 
 
 def story(name):
-    return "".join(f"{name} {number} holds {number * 37 % 101} books. " for number in range(1, 60)) + f"{name} 3 holds"
+    return (
+        "".join(f"{name} {number} holds {number * 37 % 101} books. " for number in range(1, 60))
+        + f"{name} 3 holds"
+    )
 
 
 @contextmanager
 def serve(daemon, *flags, **keywords):
     with vllm_server.launch(
-        vllm_server.connector(daemon.run_dir), daemon.run_dir.parent / os.urandom(4).hex(), *flags, **keywords
+        vllm_server.connector(daemon.run_dir),
+        daemon.run_dir.parent / os.urandom(4).hex(),
+        *flags,
+        **keywords,
     ) as server:
         try:
             yield server
@@ -54,7 +60,9 @@ def cluster():
         b = daemons.member(a, pool="512MiB")
         with serve(a, "--max-num-batched-tokens=200") as first:  # so that it stores chunk by chunk
             first.wait()
-            cold = {name: compute(first, a, story(name)) for name in ("Locker", "Shelf", "Box", "Crate")}
+            cold = {
+                name: compute(first, a, story(name)) for name in ("Locker", "Shelf", "Box", "Crate")
+            }
             with serve(a) as second:
                 second.wait()
                 beside = second.complete(story("Locker"))
@@ -79,7 +87,9 @@ def remote(cluster):
 def damage(cluster, name):
     """Entries lie in the order stored, so each prompt has its own stretch of the first daemon's pool."""
     until(lambda: not cluster.a.status()["pool"]["unsealed"])
-    blocks = [(each.prompt_tokens + len(each.tokens) - 1) // BLOCK for each in cluster.cold.values()]
+    blocks = [
+        (each.prompt_tokens + len(each.tokens) - 1) // BLOCK for each in cluster.cold.values()
+    ]
     number = list(cluster.cold).index(name)
     noise = np.random.default_rng(0).normal(size=blocks[number] * ENTRY // 4).astype(np.float32)
     cluster.a.overwrite_pool(sum(blocks[:number]) * ENTRY, noise.tobytes())
@@ -120,9 +130,13 @@ def test_damage_that_crosses_the_network_is_caught_and_recomputed(cluster, remot
 
 def test_another_model_of_the_same_shape_gets_no_hit(cluster, tmp_path):
     patterns = ["*.json", "*.txt", "model.safetensors"]
-    shutil.copytree(snapshot_download(vllm_server.MODEL, allow_patterns=patterns), tuned := tmp_path / "tuned")
+    shutil.copytree(
+        snapshot_download(vllm_server.MODEL, allow_patterns=patterns), tuned := tmp_path / "tuned"
+    )
     weights = load_file(tuned / "model.safetensors")
-    weights["model.layers.0.self_attn.k_proj.weight"] = weights["model.layers.0.self_attn.k_proj.weight"] * 1.5
+    weights["model.layers.0.self_attn.k_proj.weight"] = (
+        weights["model.layers.0.self_attn.k_proj.weight"] * 1.5
+    )
     (tuned / "model.safetensors").unlink()
     save_file(weights, tuned / "model.safetensors")
     with serve(cluster.a, model=str(tuned)) as other:

@@ -25,10 +25,16 @@ ENGINE, DAEMON = 1, 2
 
 
 def test_dynamo_reports_what_lookups_give_after_churn_a_late_join_and_a_restart(daemons, tmp_path):
-    ipc = {name: f"ipc://{daemons.directory}/{name}" for name in ("engine", "engine-replay", "daemon", "daemon-replay")}
+    ipc = {
+        name: f"ipc://{daemons.directory}/{name}"
+        for name in ("engine", "engine-replay", "daemon", "daemon-replay")
+    }
     disk, model = FaultyDisk(daemons.directory / "disk"), models.make("llama", tmp_path)
     daemon = daemons.start(
-        f"--events={ipc['daemon']}", f"--events-replay={ipc['daemon-replay']}", *disk.flags, pool=20 * ENTRY
+        f"--events={ipc['daemon']}",
+        f"--events-replay={ipc['daemon-replay']}",
+        *disk.flags,
+        pool=20 * ENTRY,
     )
     events = {"endpoint": ipc["engine"], "replay_endpoint": ipc["engine-replay"]}
     prompts = [fresh(8 * BLOCK + 1) for _ in range(4)]
@@ -43,12 +49,16 @@ def test_dynamo_reports_what_lookups_give_after_churn_a_late_join_and_a_restart(
         for instance in (DAEMON, ENGINE):
             until(
                 lambda instance=instance: (
-                    engine.ask([1], 1) and [dynamo.overlap(instance, each) for each in prompts] == right
+                    engine.ask([1], 1)
+                    and [dynamo.overlap(instance, each) for each in prompts] == right
                 ),
                 60,
             )
 
-    with Engine(model, daemon, events=events, enable_prefix_caching=False) as engine, Dynamo(BLOCK) as early:
+    with (
+        Engine(model, daemon, events=events, enable_prefix_caching=False) as engine,
+        Dynamo(BLOCK) as early,
+    ):
         join(early)
         # Dynamo dials with a growing back-off, and would not notice that it had missed all of the engine's messages.
         first = fresh(BLOCK + 1)
@@ -75,8 +85,15 @@ def test_dynamo_reports_what_lookups_give_after_churn_a_late_join_and_a_restart(
         socket.connect(ipc["daemon-replay"])
         socket.send_multipart([b"", bytes(8)])
         batches = iter(lambda: socket.recv_multipart()[3], b"")
-        decoded = [each for data in batches for each in msgspec.msgpack.decode(data, type=KVEventBatch).events]
-    assert any(isinstance(each, BlockStored) and each.token_ids[:BLOCK] == prompts[0][:BLOCK] for each in decoded)
+        decoded = [
+            each
+            for data in batches
+            for each in msgspec.msgpack.decode(data, type=KVEventBatch).events
+        ]
+    assert any(
+        isinstance(each, BlockStored) and each.token_ids[:BLOCK] == prompts[0][:BLOCK]
+        for each in decoded
+    )
 
 
 def test_vllm_router_sends_a_prompt_to_the_engine_whose_daemon_holds_it(daemons, tmp_path):
@@ -87,9 +104,14 @@ def test_vllm_router_sends_a_prompt_to_the_engine_whose_daemon_holds_it(daemons,
         options = "--skip-tokenizer-init", "--max-model-len=1024", "--no-enable-prefix-caching"
         connector = vllm_server.connector(daemon.run_dir, lookup_timeout=30)
         servers.append(
-            server := daemons.enter_context(vllm_server.launch(connector, tmp_path / name, *options, model=model))
+            server := daemons.enter_context(
+                vllm_server.launch(connector, tmp_path / name, *options, model=model)
+            )
         )
-        flags += [f"--kv-event-source={server.url}={events}", f"--kv-event-replay-source={server.url}={replay}"]
+        flags += [
+            f"--kv-event-source={server.url}={events}",
+            f"--kv-event-replay-source={server.url}={replay}",
+        ]
     for server in servers:
         server.wait()
     router = SimpleNamespace(url=f"http://127.0.0.1:{(port := free_port())}")
@@ -112,12 +134,14 @@ def test_vllm_router_sends_a_prompt_to_the_engine_whose_daemon_holds_it(daemons,
     for holder, prompt in zip(holders, prompts, strict=True):
         post(servers[holder], "/v1/completions", prompt=prompt, max_tokens=1)
     start = daemon.status()["uptime"]
-    until(lambda: daemon.status()["uptime"] > start + 8)  # past a snapshot; the router cannot say what it knows
+    until(
+        lambda: daemon.status()["uptime"] > start + 8
+    )  # past a snapshot; the router cannot say what it knows
     for prompt in prompts:
         assert (
-            post(router, "/v1/completions", prompt=prompt, max_tokens=1)["usage"]["prompt_tokens_details"][
-                "cached_tokens"
-            ]
+            post(router, "/v1/completions", prompt=prompt, max_tokens=1)["usage"][
+                "prompt_tokens_details"
+            ]["cached_tokens"]
             == 640
         )
     until(lambda: [metric(each, "vllm:kvd_hit_tokens_total") for each in servers] == [4 * 640] * 2)

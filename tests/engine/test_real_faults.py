@@ -24,7 +24,9 @@ class Traffic:
         self.right = [server.complete(each, ignore_eos=True).tokens for each in PROMPTS]
 
     def ask(self, number):
-        answer = self.server.complete(PROMPTS[number], ignore_eos=True)  # raises unless the status is 200
+        answer = self.server.complete(
+            PROMPTS[number], ignore_eos=True
+        )  # raises unless the status is 200
         assert answer.tokens == self.right[number]
         return answer.cached_tokens
 
@@ -43,7 +45,10 @@ def test_every_request_is_answered_rightly_and_hits_come_back(daemons, tmp_path)
     with (
         Relay(daemon) as relay,
         vllm_server.launch(
-            vllm_server.connector(relay.run_dir, copy_timeout=2), tmp_path / "log", *FLAGS, model=model
+            vllm_server.connector(relay.run_dir, copy_timeout=2),
+            tmp_path / "log",
+            *FLAGS,
+            model=model,
         ) as server,
         ThreadPoolExecutor(1) as thread,
     ):
@@ -55,7 +60,13 @@ def test_every_request_is_answered_rightly_and_hits_come_back(daemons, tmp_path)
         def after(requests, loads):
             """Waits for that many more answers, until the last `loads` of them were hits."""
             goal = len(traffic.hits) + requests
-            until(lambda: running.done() or (len(traffic.hits) >= goal and all(traffic.hits[::-1][:loads])), 120)
+            until(
+                lambda: (
+                    running.done()
+                    or (len(traffic.hits) >= goal and all(traffic.hits[::-1][:loads]))
+                ),
+                120,
+            )
             assert not running.done(), running.result()
 
         def catch_a_load():
@@ -86,5 +97,7 @@ def test_every_request_is_answered_rightly_and_hits_come_back(daemons, tmp_path)
         assert [traffic.ask(0), traffic.ask(0)][1] == 640  # from vLLM's own cache
         # vLLM logs tracebacks of its own: for an optional module that is absent, and as it warms up with no tokenizer.
         log = server.log.read_text()
-        assert log.count("Traceback") == len(re.findall("Chat template warmup failed|Module torchcodec", log))
+        assert log.count("Traceback") == len(
+            re.findall("Chat template warmup failed|Module torchcodec", log)
+        )
         assert not re.search(r'File ".*kvd_client|EngineDeadError', log)

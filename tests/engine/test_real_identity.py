@@ -31,11 +31,16 @@ def test_link_that_moves_during_the_start(daemon, old, new, tmp_path):
     (tmp_path / "current").symlink_to(old)
     (tmp_path / "next").symlink_to(new)
     prompt = fresh(200)
-    with Engine(tmp_path / "current", daemon, worker_cls="support.cpu_worker.PublishingWorker") as starting:
+    with Engine(
+        tmp_path / "current", daemon, worker_cls="support.cpu_worker.PublishingWorker"
+    ) as starting:
         first = starting.ask(prompt)
         assert starting.ask(prompt)[:2] == (first.tokens, 192)
         (engine,) = daemon.status()["engines"]
-        assert not engine["shares"] and f"{tmp_path / 'current'} changed while it started" in engine["reason"]
+        assert (
+            not engine["shares"]
+            and f"{tmp_path / 'current'} changed while it started" in engine["reason"]
+        )
     with Engine(tmp_path / "current", daemon) as later:
         second = later.ask(prompt)
     assert second.cached == 0 and second.tokens != first.tokens
@@ -45,7 +50,10 @@ def test_stray_files_and_the_load_format_change_nothing(daemon, old, tmp_path):
     from_a_mac = shutil.copytree(old, tmp_path / "copy")
     for path in old.iterdir():
         (from_a_mac / f"._{path.name}").write_bytes(b"\0\5\x16\7" + bytes(4092))
-    with Engine(from_a_mac, daemon) as first, Engine(old, daemon, load_format="safetensors") as second:
+    with (
+        Engine(from_a_mac, daemon) as first,
+        Engine(old, daemon, load_format="safetensors") as second,
+    ):
         cold = first.ask(prompt := fresh(200))
         assert second.ask(prompt)[:2] == (cold.tokens, 192)
 
@@ -97,8 +105,16 @@ def test_image_processors_config(daemon, tmp_path):
 
 def test_llama4_whose_attention_depends_on_the_longest_request(daemon, tmp_path):
     model = vision_models.make_llama4(tmp_path / "llama4")
-    flags = {"language_model_only": True, "disable_hybrid_kv_cache_manager": True, "max_num_batched_tokens": 512}
-    flags |= {"max_num_seqs": 2, "kv_cache_memory_bytes": 160 << 20, "prepare": vision_models.do_without_torchvision}
+    flags = {
+        "language_model_only": True,
+        "disable_hybrid_kv_cache_manager": True,
+        "max_num_batched_tokens": 512,
+    }
+    flags |= {
+        "max_num_seqs": 2,
+        "kv_cache_memory_bytes": 160 << 20,
+        "prepare": vision_models.do_without_torchvision,
+    }
     prompt = fresh(200)
     answers = []
     for max_model_len in (33000, 1024, 2048):

@@ -9,7 +9,12 @@ from support.offline import Engine
 pytestmark = pytest.mark.timeout(600)
 
 TP2, PP2 = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
-MAMBA = {"block_size": 128, "max_num_batched_tokens": 128, "max_num_seqs": 8, "enable_prefix_caching": True}
+MAMBA = {
+    "block_size": 128,
+    "max_num_batched_tokens": 128,
+    "max_num_seqs": 8,
+    "enable_prefix_caching": True,
+}
 PREFILL = {"do_remote_decode": True}
 
 
@@ -37,7 +42,9 @@ def check_hand_off(daemon, prefiller, decoder, length, *, control=False):
     cold = decoder.ask(prompt := fresh(length))
     daemon.purge()
     params = prefiller.ask(prompt, 1, PREFILL).params
-    del params["remote_prefill_cached_tokens"]  # which vLLM would report in place of the decoder's own hit
+    del params[
+        "remote_prefill_cached_tokens"
+    ]  # which vLLM would report in place of the decoder's own hit
     warm = decoder.ask(prompt, params=params)
     assert (warm.cached, warm.tokens) == (length - 1, cold.tokens)
     if control:
@@ -51,7 +58,10 @@ def check_hand_off(daemon, prefiller, decoder, length, *, control=False):
 )
 def test_loads_and_hand_offs_between_parallel_sizes(daemon, tmp_path, kind, parallel):
     model, shape = models.make(kind, tmp_path), {"block_size": 16} if kind == "mla" else {}
-    with Engine(model, daemon, **shape, **parallel) as split, Engine(model, daemon, **shape) as whole:
+    with (
+        Engine(model, daemon, **shape, **parallel) as split,
+        Engine(model, daemon, **shape) as whole,
+    ):
         for writer, reader in [(split, whole), (whole, split)]:
             check_load(daemon, writer, reader, 200, 192, control=True)
         assert daemon.counter("copied_bytes")["store"] == daemon.status()["pool"]["used_bytes"]
@@ -62,7 +72,14 @@ def test_sliding_window_around_window_and_block_edges(daemon, tmp_path):
     model = models.make("window", tmp_path)
     with Engine(model, daemon) as writer, Engine(model, daemon) as reader:
         for length in (127, 128, 129, 159, 160, 161, 191, 192, 193, 255, 256, 257, 300):
-            check_load(daemon, writer, reader, length, min(length // 32 * 32, length - 1), control=length == 300)
+            check_load(
+                daemon,
+                writer,
+                reader,
+                length,
+                min(length // 32 * 32, length - 1),
+                control=length == 300,
+            )
             check_hand_off(daemon, writer, reader, length, control=length == 300)
         assert len({each["group"] for each in daemon.status()["attachments"]}) == 2
 
@@ -71,7 +88,9 @@ def test_mamba2(daemon, tmp_path):
     model = models.make("mamba", tmp_path)
     with Engine(model, daemon, **MAMBA) as writer, Engine(model, daemon, **MAMBA) as reader:
         for length in (129, 255, 256, 257, 300):
-            check_load(daemon, writer, reader, length, (length - 1) // 128 * 128, control=length == 300)
+            check_load(
+                daemon, writer, reader, length, (length - 1) // 128 * 128, control=length == 300
+            )
         for length in (40, 128, 129, 256, 257, 300):
             check_hand_off(daemon, writer, reader, length, control=length == 300)
 
@@ -90,7 +109,10 @@ def test_tokens_are_right_from_the_disk_after_engine_and_daemon_have_gone(daemon
 
 
 def test_lora_adapter(daemon, tmp_path):
-    model, adapter = models.make("llama", tmp_path), models.make_adapter(tmp_path / "adapter", seed=1)
+    model, adapter = (
+        models.make("llama", tmp_path),
+        models.make_adapter(tmp_path / "adapter", seed=1),
+    )
     lora = {"enable_lora": True, "max_lora_rank": 8, "dtype": "bfloat16"}
     with Engine(model, daemon, **lora) as writer, Engine(model, daemon, **lora) as reader:
         check_load(daemon, writer, reader, 200, 192, control=True, adapter=adapter)

@@ -23,7 +23,10 @@ def test_nixl_hands_off_and_kvd_serves_the_prefix_again(daemons, tmp_path):
     flags = "--skip-tokenizer-init", "--max-model-len=1024", "--no-enable-prefix-caching"
 
     def start(name):
-        variables = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+        variables = {
+            "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+        }
         variables |= {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo", "UCX_MODULES": "^ib"}
         return daemons.enter_context(
             vllm_server.launch(multi, tmp_path / name, *flags, model=model, variables=variables)
@@ -38,7 +41,9 @@ def test_nixl_hands_off_and_kvd_serves_the_prefix_again(daemons, tmp_path):
     decode.wait()
     for turn, prompt in enumerate([stem, stem + fresh(100)]):
         right, _ = tokens(decode, prompt=prompt, cache_salt=f"reference {turn}")
-        _, params = tokens(prefill, prompt=prompt, max_tokens=1, kv_transfer_params={"do_remote_decode": True})
+        _, params = tokens(
+            prefill, prompt=prompt, max_tokens=1, kv_transfer_params={"do_remote_decode": True}
+        )
         assert params["remote_block_ids"] and "kvd_ticket" not in params
         assert tokens(decode, prompt=prompt, kv_transfer_params=params)[0] == right
         until(daemon.is_quiet)

@@ -20,7 +20,10 @@ LLM_D |= dict.fromkeys(["remote_engine_id", "remote_block_ids", "remote_host", "
 
 
 def story(name, sentences):
-    return "".join(f"{name} {n} holds {n * 37 % 101} books. " for n in range(1, sentences)) + f"{name} 3 holds"
+    return (
+        "".join(f"{name} {n} holds {n * 37 % 101} books. " for n in range(1, sentences))
+        + f"{name} 3 holds"
+    )
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +57,10 @@ def cluster():
 
 
 def texts(response):
-    return [choice["message"]["content"] if "message" in choice else choice["text"] for choice in response["choices"]]
+    return [
+        choice["message"]["content"] if "message" in choice else choice["text"]
+        for choice in response["choices"]
+    ]
 
 
 def alone(cluster, path="/v1/completions", **body):
@@ -72,7 +78,10 @@ def loaded(cluster):
         ("/v1/completions", {"prompt": "The capital of France is"}),
         ("/v1/completions", {"prompt": list(range(1000, 1000 + 2 * BLOCK))}),
         ("/v1/completions", {"prompt": story("Locker", 55)}),
-        ("/v1/chat/completions", {"messages": [{"role": "user", "content": story("Shelf", 15) + " how many?"}]}),
+        (
+            "/v1/chat/completions",
+            {"messages": [{"role": "user", "content": story("Shelf", 15) + " how many?"}]},
+        ),
     ],
     ids=["under a block", "whole blocks", "several chunks", "chat"],
 )
@@ -88,14 +97,23 @@ def test_streaming(cluster):
     body = {"model": "model", "prompt": prompt, "temperature": 0, "max_tokens": 12, "stream": True}
     lines = fetch(f"{cluster.router.url}/v1/completions", body).splitlines()
     assert (
-        "".join(text for line in lines if line.startswith("data: {") for text in texts(json.loads(line[5:])))
+        "".join(
+            text
+            for line in lines
+            if line.startswith("data: {")
+            for text in texts(json.loads(line[5:]))
+        )
         == texts(right)[0]
     )
     until(lambda: loaded(cluster) - before == right["usage"]["prompt_tokens"] - 1)
 
 
 def test_four_choices(cluster):
-    body = {"prompt": story("Drawer", 20), "top_k": 1, "temperature": 1}  # vLLM refuses n=4 at temperature 0
+    body = {
+        "prompt": story("Drawer", 20),
+        "top_k": 1,
+        "temperature": 1,
+    }  # vLLM refuses n=4 at temperature 0
     right, before = alone(cluster, **body), cluster.b.counter("handoffs")["pulled"]
     assert texts(post(cluster.router, "/v1/completions", n=4, **body)) == texts(right) * 4
     until(lambda: cluster.b.counter("handoffs")["pulled"] == before + 4 and cluster.a.is_quiet())
@@ -104,18 +122,28 @@ def test_four_choices(cluster):
 def test_callers_own_ticket_is_a_counted_miss(cluster):
     params = {"do_remote_prefill": True, "kvd_ticket": ["no", "ticket"], "remote_host": "127.0.0.1"}
     prompt = story("Chest", 5)
-    assert texts(post(cluster.decode, "/v1/completions", prompt=prompt, kv_transfer_params=params)) == texts(
-        alone(cluster, prompt=prompt)
-    )
+    assert texts(
+        post(cluster.decode, "/v1/completions", prompt=prompt, kv_transfer_params=params)
+    ) == texts(alone(cluster, prompt=prompt))
     until(lambda: metric(cluster.decode, "vllm:kvd_handoffs_total", outcome="malformed") == 1)
 
 
 def test_request_that_the_decoder_rejects_releases_its_ticket(cluster):
-    params = post(cluster.prefill, "/v1/completions", prompt="Once upon a", max_tokens=1, kv_transfer_params=LLM_D)[
-        "kv_transfer_params"
-    ]
+    params = post(
+        cluster.prefill,
+        "/v1/completions",
+        prompt="Once upon a",
+        max_tokens=1,
+        kv_transfer_params=LLM_D,
+    )["kv_transfer_params"]
     with pytest.raises(OSError, match="400"):
-        post(cluster.decode, "/v1/completions", prompt="Once upon a", max_tokens=99999, kv_transfer_params=params)
+        post(
+            cluster.decode,
+            "/v1/completions",
+            prompt="Once upon a",
+            max_tokens=99999,
+            kv_transfer_params=params,
+        )
     until(lambda: cluster.a.counter("tickets")["declined"] == 1)
 
 
@@ -128,17 +156,29 @@ def test_stats_are_in_vllms_metrics_and_log(cluster):
     until(lambda: metric(cluster.prefill, "vllm:kvd_held_blocks") == 0)
 
 
-def test_llm_ds_requests_work_with_the_prefill_engine_stopped_and_recompute_with_its_daemon_killed(cluster):
+def test_llm_ds_requests_work_with_the_prefill_engine_stopped_and_recompute_with_its_daemon_killed(
+    cluster,
+):
     """The last, since it takes the cluster apart."""
     prompts = [story(name, 20) for name in ("Box", "Bin")]
-    asked = {"max_tokens": 1, "max_completion_tokens": 1, "stream": False, "kv_transfer_params": LLM_D}
-    first, second = (post(cluster.prefill, "/v1/completions", prompt=each, **asked) for each in prompts)
+    asked = {
+        "max_tokens": 1,
+        "max_completion_tokens": 1,
+        "stream": False,
+        "kv_transfer_params": LLM_D,
+    }
+    first, second = (
+        post(cluster.prefill, "/v1/completions", prompt=each, **asked) for each in prompts
+    )
     cluster.prefill.process.terminate()
     cluster.prefill.process.wait(60)
     for prompt, response, is_loaded in zip(prompts, (first, second), (True, False), strict=True):
         right, before = alone(cluster, prompt=prompt), loaded(cluster)
         answer = post(
-            cluster.decode, "/v1/completions", prompt=prompt, kv_transfer_params=response["kv_transfer_params"]
+            cluster.decode,
+            "/v1/completions",
+            prompt=prompt,
+            kv_transfer_params=response["kv_transfer_params"],
         )
         assert texts(answer) == texts(right)
         assert loaded(cluster) - before == is_loaded * (right["usage"]["prompt_tokens"] - 1)

@@ -20,7 +20,12 @@ from kvd.cli import vllm_server
 pytestmark = pytest.mark.timeout(600)
 
 GUIDE = (Path(__file__).parents[2] / "docs/weight-updates.md").read_text()
-FLAGS = "--skip-tokenizer-init", "--block-size=32", "--max-model-len=1024", "--no-enable-prefix-caching"
+FLAGS = (
+    "--skip-tokenizer-init",
+    "--block-size=32",
+    "--max-model-len=1024",
+    "--no-enable-prefix-caching",
+)
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +38,9 @@ def fleet(tmp_path_factory):
         servers = []
         for name in ("first.log", "second.log"):
             variables = {"VLLM_SERVER_DEV_MODE": "1"}
-            server = vllm_server.launch(connector, directory / name, *FLAGS, model=model, variables=variables)
+            server = vllm_server.launch(
+                connector, directory / name, *FLAGS, model=model, variables=variables
+            )
             servers.append(stack.enter_context(server))
         for server in servers:
             server.wait()
@@ -51,14 +58,20 @@ def assert_hand_off(prefiller, decoder):
     before = loaded()
     prompt = fresh(200)
     prefill = http.post(
-        prefiller, "/v1/completions", prompt=prompt, max_tokens=1, kv_transfer_params={"do_remote_decode": True}
+        prefiller,
+        "/v1/completions",
+        prompt=prompt,
+        max_tokens=1,
+        kv_transfer_params={"do_remote_decode": True},
     )
     decoded = decoder.complete(prompt, kv_transfer_params=prefill["kv_transfer_params"])
     until(lambda: loaded() == before + 199)
     assert decoded.tokens == prefiller.complete(prompt, cache_salt="afresh").tokens
 
 
-@pytest.mark.parametrize("pause", ["/pause?mode=abort", "/pause?mode=keep&clear_cache=false", "/pause?mode=wait"])
+@pytest.mark.parametrize(
+    "pause", ["/pause?mode=abort", "/pause?mode=keep&clear_cache=false", "/pause?mode=wait"]
+)
 def test_pause_that_changes_nothing_loses_nothing(fleet, pause):
     first, second = fleet.servers
     cold = first.complete(prompt := fresh(200))
@@ -93,7 +106,11 @@ def test_pauses_and_resets_succeed_amid_hits_and_stores(fleet):
         try:
             for path in ["/pause?mode=keep", "/reset_prefix_cache?reset_running_requests=true"] * 8:
                 wanted = len(answered) + 3
-                until(lambda wanted=wanted: len(answered) >= wanted or any(client.done() for client in clients))
+                until(
+                    lambda wanted=wanted: (
+                        len(answered) >= wanted or any(client.done() for client in clients)
+                    )
+                )
                 assert call(server, path).get("success", True)
                 call(server, "/resume")
         finally:
@@ -106,14 +123,23 @@ def test_the_guides_update_lets_replicas_share_again(fleet, tmp_path):
     programs.require("curl")
     first, second = fleet.servers
     script = re.search(r"```sh\n(.*?)```", GUIDE, re.S)[1]
-    variables = {"CHECKPOINT": models.make("llama", tmp_path, seed=1), "VERSION": "step-200", "no_proxy": "*"}
+    variables = {
+        "CHECKPOINT": models.make("llama", tmp_path, seed=1),
+        "VERSION": "step-200",
+        "no_proxy": "*",
+    }
     before = first.complete(prompt := fresh(200))
     for server in fleet.servers:
-        subprocess.run(["sh", "-ec", script], env=os.environ | variables | {"URL": server.url}, check=True)
+        subprocess.run(
+            ["sh", "-ec", script], env=os.environ | variables | {"URL": server.url}, check=True
+        )
 
     def namespaces():
         status = kvd("status", "--run-dir", fleet.daemon.run_dir).stdout
-        return re.findall(r"engine +model, pid \d+, weights version 'step-200', shares in namespace (\w+)\n", status)
+        return re.findall(
+            r"engine +model, pid \d+, weights version 'step-200', shares in namespace (\w+)\n",
+            status,
+        )
 
     until(lambda: len(namespaces()) == 2 and len(set(namespaces())) == 1)  # with no request since
     cold = first.complete(prompt)

@@ -14,7 +14,9 @@ from support.offline import Engine
 
 pytestmark = pytest.mark.timeout(900)
 
-PROMPTS = [tokens(stem, 96) + tokens(10 + tail, 70 + 9 * tail) for stem in range(2) for tail in range(4)]
+PROMPTS = [
+    tokens(stem, 96) + tokens(10 + tail, 70 + 9 * tail) for stem in range(2) for tail in range(4)
+]
 SMALL_STEPS = {"max_num_batched_tokens": 64, "max_num_seqs": 4}
 
 
@@ -25,21 +27,30 @@ def checkpoints(tmp_path_factory):
     for seed in range(3):
         path = models.make("llama", tmp_path_factory.mktemp("weights"), seed)
         with Engine(path, None) as plain:
-            made.append(SimpleNamespace(path=path, answers=[plain.ask(prompt).tokens for prompt in PROMPTS]))
-    assert len({tuple(answer) for each in made for answer in each.answers}) == len(made) * len(PROMPTS)
+            made.append(
+                SimpleNamespace(path=path, answers=[plain.ask(prompt).tokens for prompt in PROMPTS])
+            )
+    assert len({tuple(answer) for each in made for answer in each.answers}) == len(made) * len(
+        PROMPTS
+    )
     return made
 
 
 def hand_off(prefiller, decoder, prompt):
     params = prefiller.ask(prompt, 1, {"do_remote_decode": True}).params
-    del params["remote_prefill_cached_tokens"]  # which vLLM would report in place of the decoder's own hit
+    del params[
+        "remote_prefill_cached_tokens"
+    ]  # which vLLM would report in place of the decoder's own hit
     return decoder.ask(prompt, params=params)
 
 
 def test_replicas_part_at_an_update_and_meet_again_at_a_version(daemons, checkpoints):
     daemon = daemons.start(pool="128MiB")
     base, tuned, _ = checkpoints
-    with Engine(base.path, daemon) as first, Engine(base.path, daemon, tensor_parallel_size=2) as second:
+    with (
+        Engine(base.path, daemon) as first,
+        Engine(base.path, daemon, tensor_parallel_size=2) as second,
+    ):
         first.ask(PROMPTS[0])
         first.reload_weights(tuned.path)
         assert first.ask(PROMPTS[0])[:2] == (tuned.answers[0], 0)
@@ -52,16 +63,19 @@ def test_replicas_part_at_an_update_and_meet_again_at_a_version(daemons, checkpo
         for engine in (first, second):
             engine.core("set_weight_version", "step-1")
         first.ask(PROMPTS[1])
-        assert second.ask(PROMPTS[1])[:2] == (base.answers[1], 0)  # that version, but not those weights
+        assert second.ask(PROMPTS[1])[:2] == (
+            base.answers[1],
+            0,
+        )  # that version, but not those weights
 
         second.reload_weights(tuned.path)
         second.settle()
         assert second.ask(PROMPTS[1])[:2] == (tuned.answers[1], 160)
         assert hand_off(first, second, PROMPTS[6])[:2] == (tuned.answers[6], len(PROMPTS[6]) - 1)
         until(lambda: len({each["namespace"] for each in daemon.status()["attachments"]}) == 1)
-        assert [(each["weights_version"], each["shares"]) for each in daemon.status()["engines"]] == [
-            ("step-1", True)
-        ] * 2
+        assert [
+            (each["weights_version"], each["shares"]) for each in daemon.status()["engines"]
+        ] == [("step-1", True)] * 2
 
 
 class Replica:
@@ -72,7 +86,9 @@ class Replica:
 
     def restart(self, checkpoint):
         self._running.close()
-        self.engine = self._running.enter_context(Engine(checkpoint.path, self._daemon, **SMALL_STEPS))
+        self.engine = self._running.enter_context(
+            Engine(checkpoint.path, self._daemon, **SMALL_STEPS)
+        )
         self.checkpoint = checkpoint
 
 
@@ -128,7 +144,9 @@ class Interleaving:
     def _begin_requests(self, replica):
         numbers = self._random.sample(range(len(PROMPTS)), 3)
         assert replica.engine.core("reset_prefix_cache")
-        replica.engine.begin([PROMPTS[number] for number in numbers], steps=self._random.randrange(8))
+        replica.engine.begin(
+            [PROMPTS[number] for number in numbers], steps=self._random.randrange(8)
+        )
         return numbers
 
     def _update(self, replica, checkpoint, version):
@@ -154,7 +172,9 @@ def test_interleaved_requests_updates_pauses_and_restarts(daemons, checkpoints, 
     a = daemons.member(pool="64MiB")
     b = daemons.member(a, pool="64MiB")
     with ExitStack() as stack:
-        run = Interleaving(seed, checkpoints, [Replica(daemon, checkpoints[0], stack) for daemon in (a, b)])
+        run = Interleaving(
+            seed, checkpoints, [Replica(daemon, checkpoints[0], stack) for daemon in (a, b)]
+        )
         run.run(steps=150, restarts=3)
     print(run.seen)
     assert run.seen["hits"] >= 20 and run.seen["hand-offs"] >= 1

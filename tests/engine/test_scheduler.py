@@ -54,7 +54,9 @@ def test_preemption_at_each_step_stores_and_loads_only_whole_blocks(engine):
         writer.preempt(request)
         writer.drain()
         assert writer.cached(request) == 0
-        resumed_from_kvd += request.num_preemptions and writer.computed[request.request_id].count(0) == 1
+        resumed_from_kvd += (
+            request.num_preemptions and writer.computed[request.request_id].count(0) == 1
+        )
         assert reader.generate(prompt + continuation(prompt, 14)) == 64
     assert resumed_from_kvd >= 5
 
@@ -116,7 +118,9 @@ def test_slow_store_keeps_its_blocks_from_the_next_request(engine, relay):
     assert engine().generate(prompt) == 64
 
 
-def test_load_past_its_deadline_is_recomputed_elsewhere_and_its_late_write_harms_nothing(engine, relay, daemon):
+def test_load_past_its_deadline_is_recomputed_elsewhere_and_its_late_write_harms_nothing(
+    engine, relay, daemon
+):
     engine().generate(prompt := fresh(70))
     reader = engine(blocks=13, max_len=96, copy_timeout=0.5)
     relay.delay.add("load")
@@ -187,12 +191,16 @@ def test_silent_daemon_costs_one_deadline_and_gets_no_new_work(engine, relay):
     until(lambda: reader.forget_local_cache() or reader.generate(prompt) == 64)
 
 
-def test_slow_daemon_gets_a_millisecond_a_step_however_many_requests_wait(engine, relay, monkeypatch):
+def test_slow_daemon_gets_a_millisecond_a_step_however_many_requests_wait(
+    engine, relay, monkeypatch
+):
     subject, waits, wait = engine(), [], PendingHit.wait
     running = subject.add(fresh(3), 50)
     relay.delay.add("lookup")
     waiting = [subject.add(fresh(70)) for _ in range(50)]
-    monkeypatch.setattr(PendingHit, "wait", lambda self, timeout: waits.append(timeout) or wait(self, timeout))
+    monkeypatch.setattr(
+        PendingHit, "wait", lambda self, timeout: waits.append(timeout) or wait(self, timeout)
+    )
     while not running.is_finished():
         subject.step()
         assert sum(waits) <= 0.001
@@ -214,7 +222,9 @@ def test_vllms_own_reset_succeeds_and_spares_the_blocks_that_copies_hold(engine,
     assert engine().generate(prompt) == 64
 
 
-def test_engine_with_no_protocol_version_in_common_serves_uncached_and_says_so(engine, monkeypatch, engine_log):
+def test_engine_with_no_protocol_version_in_common_serves_uncached_and_says_so(
+    engine, monkeypatch, engine_log
+):
     with monkeypatch.context() as patch:
         patch.setattr(wire, "OLDEST_VERSION", 90)
         patch.setattr(wire, "NEWEST_VERSION", 90)
@@ -249,7 +259,9 @@ def test_long_queue_pins_only_its_head_and_renews_the_pins(engine, daemons):
     requests = [reader.add(prompt) for prompt in prompts]
     reader.scheduler.max_num_active_reqs = 0
     reader.run_until(lambda: daemon.status()["uptime"] > before["uptime"] + 3)
-    assert daemon.status()["hits"] == daemon.counter("lookups") - before["counters"]["lookups"] == 16
+    assert (
+        daemon.status()["hits"] == daemon.counter("lookups") - before["counters"]["lookups"] == 16
+    )
     reader.scheduler.max_num_active_reqs = 4
     reader.drain()
     assert [reader.cached(request) for request in requests] == [32] * 100
@@ -307,7 +319,9 @@ def test_rejected_ngram_drafts_are_never_stored(engine):
     right = continuation(prompt, 110)
     while not request.is_finished():
         writer.step()
-        drafts = [token + (randomness.random() < 0.4) for token in right[request.num_output_tokens :][:3]]
+        drafts = [
+            token + (randomness.random() < 0.4) for token in right[request.num_output_tokens :][:3]
+        ]
         writer.scheduler.update_draft_token_ids(DraftTokenIds([request.request_id], [drafts]))
     writer.drain()
     assert len(writer.computed[request.request_id]) > 130
@@ -321,7 +335,9 @@ def test_random_traffic_on_a_small_engine_and_a_small_pool(engine, daemons):
     for _ in range(1500):
         each = randomness.choice(engines)
         if randomness.random() < 0.15 and len(each.scheduler.requests) < 6:
-            prompt = randomness.choice(stems)[: randomness.randrange(1, 120)] + fresh(randomness.randrange(3))
+            prompt = randomness.choice(stems)[: randomness.randrange(1, 120)] + fresh(
+                randomness.randrange(3)
+            )
             requests.append((each, each.add(prompt, randomness.randrange(1, 35))))
         if requests and randomness.random() < 0.02:
             owner, request = randomness.choice(requests[-5:])

@@ -28,8 +28,16 @@ def settings_of_vllm():
     found = {("environment", name) for name in envs.environment_variables}
     for each in pkgutil.iter_modules(vllm.config.__path__, "vllm.config."):
         for kind in vars(importlib.import_module(each.name)).values():
-            if isinstance(kind, type) and dataclasses.is_dataclass(kind) and kind.__module__ == each.name:
-                own = [name for name in kind.__annotations__ if "ClassVar" not in str(kind.__annotations__[name])]
+            if (
+                isinstance(kind, type)
+                and dataclasses.is_dataclass(kind)
+                and kind.__module__ == each.name
+            ):
+                own = [
+                    name
+                    for name in kind.__annotations__
+                    if "ClassVar" not in str(kind.__annotations__[name])
+                ]
                 found |= {(kind.__name__, name) for name in own}
     return found
 
@@ -43,7 +51,9 @@ def test_every_setting_is_judged_once():
 
 
 def test_the_connector_lists_exactly_the_first_group():
-    assert sorted(name.rpartition(".")[2] for name in LISTED) == sorted(name for _, name in members(GROUPS[0]))
+    assert sorted(name.rpartition(".")[2] for name in LISTED) == sorted(
+        name for _, name in members(GROUPS[0])
+    )
 
 
 def test_listed_defaults_are_vllms(tmp_path):
@@ -56,7 +66,10 @@ def test_listed_defaults_are_vllms(tmp_path):
 @pytest.mark.parametrize("overlap", [False])
 @pytest.mark.parametrize(
     ("variable", "value", "is_precision"),
-    [("VLLM_FLOAT32_MATMUL_PRECISION", "medium", True), ("VLLM_MOE_ROUTING_SIMULATION_STRATEGY", "uniform", False)],
+    [
+        ("VLLM_FLOAT32_MATMUL_PRECISION", "medium", True),
+        ("VLLM_MOE_ROUTING_SIMULATION_STRATEGY", "uniform", False),
+    ],
 )
 def test_listed_setting_splits_the_namespace_and_compat_id_overrides_only_precision(
     engine, monkeypatch, variable, value, is_precision

@@ -28,7 +28,9 @@ def engine(request, gpu, tmp_path):
         def make(run_dir, blocks=64, **keywords):
             shape = {key: keywords.pop(key) for key in ("kind", "tp", "layout") if key in keywords}
             config = make_config(tmp_path, run_dir, overlap=request.param, **keywords)
-            simulator = Simulator(config, blocks, gpu, extensible=keywords.get("gpu_export") == "fd", **shape)
+            simulator = Simulator(
+                config, blocks, gpu, extensible=keywords.get("gpu_export") == "fd", **shape
+            )
             stack.callback(simulator.close)
             return simulator
 
@@ -84,11 +86,16 @@ def wake(engine):
 
 
 @pytest.mark.parametrize(
-    "shape", [{}, {"kind": "window"}, {"kind": "indexer"}, {"kind": "deltanet"}, {"layout": "BLHNC"}], ids=str
+    "shape",
+    [{}, {"kind": "window"}, {"kind": "indexer"}, {"kind": "deltanet"}, {"layout": "BLHNC"}],
+    ids=str,
 )
 def test_extensible_cache_shares_with_a_classic_one(gpu, engine, shape):
     daemon = gpu.daemons.start()
-    classic, extensible = engine(daemon.run_dir, **shape), engine(daemon.run_dir, gpu_export="fd", **shape)
+    classic, extensible = (
+        engine(daemon.run_dir, **shape),
+        engine(daemon.run_dir, gpu_export="fd", **shape),
+    )
     for seed, (writer, reader) in enumerate([(classic, extensible), (extensible, classic)]):
         writer.generate(prompt := tokens(seed, 70))
         assert reader.generate(prompt, 3) == 64

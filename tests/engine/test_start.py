@@ -41,7 +41,12 @@ def config(tmp_path):
     [
         ("parallel_config", "prefill_context_parallel_size", 2, "prefill context parallelism"),
         ("parallel_config", "decode_context_parallel_size", 2, "decode context parallelism"),
-        ("parallel_config", "distributed_executor_backend", "external_launcher", "external_launcher"),
+        (
+            "parallel_config",
+            "distributed_executor_backend",
+            "external_launcher",
+            "external_launcher",
+        ),
         ("model_config", "enable_cumem_allocator", True, "Remove --enable-cumem-allocator"),
         (None, "speculative_config", SimpleNamespace(method="dflash"), "the drafter 'dflash'"),
     ],
@@ -63,7 +68,9 @@ def test_unsupported_engine_is_refused_by_name(config, cache_config, part, name,
     ],
 )
 def test_unsupported_cache_is_refused_by_name(config, cache_config, layer, layout, message):
-    cache_config = replace(cache_config, kv_cache_groups=[releases.group_of("a", layer)], kv_cache_layout=layout)
+    cache_config = replace(
+        cache_config, kv_cache_groups=[releases.group_of("a", layer)], kv_cache_layout=layout
+    )
     with pytest.raises(Unsupported, match=message):
         KvdConnector(config, KVConnectorRole.WORKER, cache_config)
 
@@ -71,12 +78,16 @@ def test_unsupported_cache_is_refused_by_name(config, cache_config, layer, layou
 def test_tensors_that_differ_from_the_config_are_refused(config, cache_config):
     connector = KvdConnector(config, KVConnectorRole.WORKER, cache_config)
     with pytest.raises(Unsupported, match="the placement of"):
-        connector.register_kv_caches(allocate_kv_cache(cache_config, torch.device("cpu"), KVCacheLayout.LBNHC))
+        connector.register_kv_caches(
+            allocate_kv_cache(cache_config, torch.device("cpu"), KVCacheLayout.LBNHC)
+        )
 
 
 def test_engine_whose_ranks_span_nodes_is_refused(config, monkeypatch):
     machines = iter("ab")
-    monkeypatch.setattr(parallel, "Path", lambda _: SimpleNamespace(read_text=lambda: next(machines)))
+    monkeypatch.setattr(
+        parallel, "Path", lambda _: SimpleNamespace(read_text=lambda: next(machines))
+    )
     with pytest.raises(Unsupported, match="on several nodes"):
         Simulator(config, tp=2)
 
@@ -95,13 +106,19 @@ def test_sleep_mode_is_refused_with_the_fix(config, cache_config):
         KvdConnector(config, KVConnectorRole.WORKER, cache_config)
 
 
-def test_sleep_mode_and_the_cumem_allocator_work_by_descriptor_if_vllm_announces_sleep(config, cache_config):
+def test_sleep_mode_and_the_cumem_allocator_work_by_descriptor_if_vllm_announces_sleep(
+    config, cache_config
+):
     config.kv_transfer_config.kv_connector_extra_config["gpu_export"] = "fd"
     config.model_config.enable_cumem_allocator = True
     KvdConnector(config, KVConnectorRole.WORKER, cache_config)
     config.model_config.enable_sleep_mode = True
     has_hooks = hasattr(KVConnectorBase_V1, "unregister_kv_caches")
-    with nullcontext() if has_hooks else pytest.raises(Unsupported, match=r"without telling.*pip install"):
+    with (
+        nullcontext()
+        if has_hooks
+        else pytest.raises(Unsupported, match=r"without telling.*pip install")
+    ):
         config._verify_kv_transfer_compat()
         KvdConnector(config, KVConnectorRole.WORKER, cache_config)
 
@@ -121,7 +138,9 @@ def test_model_whose_prompt_attends_both_ways_is_refused(config, cache_config):
 
 def test_missing_internal_is_named_with_the_releases_and_the_command(monkeypatch):
     monkeypatch.delattr(BlockPool, "touch")
-    with pytest.raises(Unsupported, match=r"BlockPool\.touch.*0\.31 to 0\.35.*pip install 'vllm==0\.35\.\*'"):
+    with pytest.raises(
+        Unsupported, match=r"BlockPool\.touch.*0\.31 to 0\.35.*pip install 'vllm==0\.35\.\*'"
+    ):
         compat.check_release()
 
 
@@ -140,7 +159,9 @@ def test_untested_version_gets_a_warning(monkeypatch, engine_log):
     assert not engine_log.messages
     monkeypatch.setattr(vllm, "__version__", "0.99.0")
     compat.check_release()
-    assert set(engine_log.messages) == {"kvd was tested with vLLM 0.31 to 0.35, not with this 0.99.0"}
+    assert set(engine_log.messages) == {
+        "kvd was tested with vLLM 0.31 to 0.35, not with this 0.99.0"
+    }
 
 
 def test_every_supported_release_is_tested_and_named_in_the_readme():

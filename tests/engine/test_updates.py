@@ -64,7 +64,9 @@ def test_request_that_spans_an_update_stores_nothing_of_the_new_weights(engine):
         subject, old, new = engine(chunk=16), engine(), engine()
         new.update_weights(1, "v1")
         request = subject.add(prompt := fresh(130))
-        subject.run_until(lambda subject=subject, request=request: subject.computed[request.request_id])
+        subject.run_until(
+            lambda subject=subject, request=request: subject.computed[request.request_id]
+        )
         for _ in range(steps):
             subject.step()
         subject.finish_steps()
@@ -177,18 +179,29 @@ def test_status_gives_the_version_and_why_an_engine_does_not_share(engine, daemo
     subject = engine()
     subject.generate(fresh(40))
     status = engine_status(daemon, subject)
-    assert (status["weights_version"], status["shares"], status["reason"]) == ("default", True, None)
+    assert (status["weights_version"], status["shares"], status["reason"]) == (
+        "default",
+        True,
+        None,
+    )
     subject.update_weights(1)
     status = engine_status(daemon, subject)
     assert not status["shares"] and "/update_weight_version" in status["reason"]
-    assert "does not share: its weights have changed" in kvd("status", "--run-dir", daemon.run_dir).stdout
+    assert (
+        "does not share: its weights have changed"
+        in kvd("status", "--run-dir", daemon.run_dir).stdout
+    )
     subject.core.set_weight_version("step 7")
     status = engine_status(daemon, subject)
     assert (status["weights_version"], status["shares"]) == ("step 7", True)
     assert "/reset_prefix_cache" in status["reason"]
     subject.forget_local_cache()
     assert engine_status(daemon, subject)["reason"] is None
-    until(lambda: [each["namespace"] for each in daemon.status()["attachments"]] == [status["namespace"]])
+    until(
+        lambda: (
+            [each["namespace"] for each in daemon.status()["attachments"]] == [status["namespace"]]
+        )
+    )
     assert not daemon.status()["cannot_share"]
 
 
@@ -206,7 +219,9 @@ def test_step_that_vllm_discards_is_not_stored(engine):
 
 
 def checksum(*tensors):
-    return checksums.checksum_of({"model": torch.nn.ParameterList(torch.nn.Parameter(each, False) for each in tensors)})
+    return checksums.checksum_of(
+        {"model": torch.nn.ParameterList(torch.nn.Parameter(each, False) for each in tensors)}
+    )
 
 
 @pytest.mark.parametrize("overlap", [False])

@@ -42,8 +42,18 @@ class Worker:
         self.start()
 
     def start(self):
-        command = [sys.executable, "-m", "soak.client", self._run_dir, self.tally.filename, str(self._seeds.random())]
-        variables = {"PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[1:3])), "OPENBLAS_NUM_THREADS": "1"}
+        command = [
+            sys.executable,
+            "-m",
+            "soak.client",
+            self._run_dir,
+            self.tally.filename,
+            str(self._seeds.random()),
+        ]
+        variables = {
+            "PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[1:3])),
+            "OPENBLAS_NUM_THREADS": "1",
+        }
         self.process = self._daemons.enter_context(launch.child(command, self.log, variables))
 
     def kill(self):
@@ -81,7 +91,9 @@ def damage(randomness, disk):
 def inject(randomness, nodes, workers, disks):
     if randomness.random() < 0.3:
         return damage(randomness, randomness.choice(disks))
-    kind = randomness.choice(["kill daemon", "stop daemon", "freeze daemon", "kill client", "freeze client"])
+    kind = randomness.choice(
+        ["kill daemon", "stop daemon", "freeze daemon", "kill client", "freeze client"]
+    )
     action, _, what = kind.partition(" ")
     victim = randomness.choice((nodes if what == "daemon" else workers)[action != "freeze" :])
     if action == "freeze":
@@ -141,7 +153,10 @@ def soak(faults, seed):
             "seconds": round(time.monotonic() - start),
             "faults": dict(injected),
             **dict(zip(TALLIES, sum(each.tally for each in workers).tolist(), strict=True)),
-            "survivor": {name: nodes[0].counter(name) for name in ("copied_bytes", "failed_transfers", "disk_errors")},
+            "survivor": {
+                name: nodes[0].counter(name)
+                for name in ("copied_bytes", "failed_transfers", "disk_errors")
+            },
             "by_quarter": {
                 f"{who}_{what}": [int(each[row, column]) // unit for each in footprints]
                 for row, who in enumerate(["daemon", "client"])

@@ -11,7 +11,9 @@ class Worker(CPUWorker):
         runner = self.model_runner
         if self.parallel_config.pipeline_parallel_size > 1:
             runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
-                batch_size=runner.max_num_tokens, dtype=self.model_config.dtype, device=runner.device
+                batch_size=runner.max_num_tokens,
+                dtype=self.model_config.dtype,
+                device=runner.device,
             )
 
 

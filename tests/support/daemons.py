@@ -52,7 +52,16 @@ class Daemon:
         self.start()
 
     def start(self):
-        command = [*self._prefix, sys.executable, "-P", "-m", "kvd", "serve", f"--run-dir={self.run_dir}", *self._flags]
+        command = [
+            *self._prefix,
+            sys.executable,
+            "-P",
+            "-m",
+            "kvd",
+            "serve",
+            f"--run-dir={self.run_dir}",
+            *self._flags,
+        ]
         self.process = self._stack.enter_context(launch.child(command, self.log, self._variables))
         self._stack.callback(self.process.send_signal, signal.SIGCONT)
         launch.wait_for_daemon(self.process, self.run_dir, self.log).close()
@@ -110,26 +119,35 @@ class Daemon:
     def is_quiet(self):
         status = self.status()
         return not (
-            status["pool"]["pinned_bytes"] or any(status[each] for each in ("hits", "jobs", "transfers", "tickets"))
+            status["pool"]["pinned_bytes"]
+            or any(status[each] for each in ("hits", "jobs", "transfers", "tickets"))
         )
 
     def is_idle(self):
         """Nothing is left of any client: no session, pin, job, mapping or descriptor."""
         process = psutil.Process(self.process.pid)
         mapped = [each.path for each in process.memory_maps() if "memfd:kvd" in each.path]
-        return self.is_quiet() and self.status()["clients"] == 1 and not mapped and not self._memfds()
+        return (
+            self.is_quiet() and self.status()["clients"] == 1 and not mapped and not self._memfds()
+        )
 
     def overwrite_pool(self, offset, data):
         """As a failing memory module would."""
         with open(f"/proc/{self.process.pid}/smaps") as file:
-            mappings = re.findall(r"^([0-9a-f]+)-[0-9a-f]+ .*?^VmFlags:(.*?)$", file.read(), re.M | re.S)
-        (start,) = [int(start, 16) for start, flags in mappings if {"dc", "dd", "wr"} <= set(flags.split())]
+            mappings = re.findall(
+                r"^([0-9a-f]+)-[0-9a-f]+ .*?^VmFlags:(.*?)$", file.read(), re.M | re.S
+            )
+        (start,) = [
+            int(start, 16) for start, flags in mappings if {"dc", "dd", "wr"} <= set(flags.split())
+        ]
         with open(f"/proc/{self.process.pid}/mem", "r+b", buffering=0) as memory:
             memory.seek(start + offset)
             memory.write(data)
 
     def _memfds(self):
-        listing = subprocess.run(["ls", "-l", f"/proc/{self.process.pid}/fd"], capture_output=True, text=True)
+        listing = subprocess.run(
+            ["ls", "-l", f"/proc/{self.process.pid}/fd"], capture_output=True, text=True
+        )
         return "memfd:kvd" in listing.stdout
 
 
@@ -143,7 +161,9 @@ class Daemons(ExitStack):
 
     def start(self, *flags, pool="16MiB", variables={}, prefix=()):  # noqa: B006
         flags = (f"--pool-size={pool}", "--http=127.0.0.1:0", *flags)
-        self._all.append(Daemon(self, self.directory / f"d{len(self._all)}", flags, variables, prefix))
+        self._all.append(
+            Daemon(self, self.directory / f"d{len(self._all)}", flags, variables, prefix)
+        )
         return self._all[-1]
 
     def member(self, *peers, flags=(), port=None, secret=SECRET, **keywords):
@@ -153,7 +173,11 @@ class Daemons(ExitStack):
         port = port or free_port()
         named = [f"--peer=127.0.0.1:{getattr(peer, 'port', peer)}" for peer in peers]
         # A generous deadline, so that a busy machine does not turn hits into misses.
-        common = (f"--listen=127.0.0.1:{port}", f"--secret-file={path}", "--peer-lookup-timeout=10s")
+        common = (
+            f"--listen=127.0.0.1:{port}",
+            f"--secret-file={path}",
+            "--peer-lookup-timeout=10s",
+        )
         daemon = self.start(*common, *named, *flags, **keywords)
         daemon.port, daemon.secret = port, path
         until(lambda: "connecting" not in daemon.peer_states())
@@ -178,4 +202,6 @@ class Daemons(ExitStack):
             log = daemon.log.read_text()
             print(f"--- {daemon.log.name}\n{log}" * self._show_logs, end="")
             assert "Traceback" not in log, log[log.index("Traceback") :][:3000]
-            assert daemon.process.returncode in daemon.exit_codes, f"exit {daemon.process.returncode}: {log[-5000:]}"
+            assert daemon.process.returncode in daemon.exit_codes, (
+                f"exit {daemon.process.returncode}: {log[-5000:]}"
+            )

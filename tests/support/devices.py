@@ -64,7 +64,13 @@ class GpuRank(Rank):
 
         self._gate.host[0] = 0
         call("cuStreamWaitValue32", LEGACY_STREAM, self._gate.host_address, 1, 0)
-        call("cuMemcpyAsync", self.memory.address, self.memory.host_address, len(self.bytes), LEGACY_STREAM)
+        call(
+            "cuMemcpyAsync",
+            self.memory.address,
+            self.memory.host_address,
+            len(self.bytes),
+            LEGACY_STREAM,
+        )
 
     def open_gate(self):
         self._gate.host[0] = 1
@@ -78,7 +84,9 @@ class Device:
         self.directory = daemons.directory / "gpu"
 
     def rank(self, daemon, *arguments, **keywords):
-        return self._stack.enter_context((Rank if self.kind == "host" else GpuRank)(daemon, *arguments, **keywords))
+        return self._stack.enter_context(
+            (Rank if self.kind == "host" else GpuRank)(daemon, *arguments, **keywords)
+        )
 
     def vmm_rank(self, daemon, *arguments, **keywords):
         from .vmm_memory import VmmRank
@@ -96,7 +104,9 @@ if {self.kind != "host"}:
 engine = {"Rank" if self.kind == "host" else "GpuRank"}({str(daemon.run_dir)!r})
 """
         command = [sys.executable, "-c", f"{preamble}{script}\nprint(flush=True)\ninput()"]
-        process = self._stack.enter_context(subprocess.Popen(command, stdin=-1, stdout=-1, cwd=TESTS))
+        process = self._stack.enter_context(
+            subprocess.Popen(command, stdin=-1, stdout=-1, cwd=TESTS)
+        )
         self._stack.callback(process.kill)
         assert process.stdout.readline() == b"\n"
         return process
@@ -130,7 +140,10 @@ def using(kind, daemons, request):
             patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
             device.driver = simulated_gpu.install(patch.setattr)
         if kind != "host":
-            patch.setenv("PYTHONPATH", os.pathsep.join(map(str, [TESTS / "support/site", TESTS, TESTS.parent])))
+            patch.setenv(
+                "PYTHONPATH",
+                os.pathsep.join(map(str, [TESTS / "support/site", TESTS, TESTS.parent])),
+            )
             _enter_gpu(outer, request)
         with ranks:
             yield device
@@ -147,5 +160,7 @@ def _enter_gpu(stack, request):
 
         stack.enter_context(use_gpu())
     except Exception as error:  # noqa: BLE001
-        asked_for = "gpu" in request.config.option.markexpr or not request.node.get_closest_marker("gpu")
+        asked_for = "gpu" in request.config.option.markexpr or not request.node.get_closest_marker(
+            "gpu"
+        )
         (pytest.fail if asked_for else pytest.skip)(f"no usable GPU: {error}")

@@ -8,7 +8,10 @@ class FaultyDisk:
     def __init__(self, directory, size="64MiB"):
         self.directory, self._fault = directory, directory.with_suffix(".fault")
         self.flags = [f"--disk-dir={directory}", f"--disk-size={size}"]
-        search = [str(Path(__file__).with_name("faulty_disk")), *filter(None, [os.environ.get("PYTHONPATH")])]
+        search = [
+            str(Path(__file__).with_name("faulty_disk")),
+            *filter(None, [os.environ.get("PYTHONPATH")]),
+        ]
         self.variables = {"PYTHONPATH": os.pathsep.join(search), "DISK_FAULT": str(self._fault)}
 
     def fail(self, fault):

@@ -9,7 +9,9 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 def fetch(url, body=None):
     """Raises unless the status is 200."""
-    request = urllib.request.Request(url, body and json.dumps(body).encode(), {"Content-Type": "application/json"})
+    request = urllib.request.Request(
+        url, body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
     with _direct.open(request, timeout=300) as response:
         return response.read().decode()
 
@@ -20,7 +22,9 @@ def answers(url):
 
 
 def post(server, path, **body):
-    return json.loads(fetch(server.url + path, {"model": "model", "temperature": 0, "max_tokens": 12} | body))
+    return json.loads(
+        fetch(server.url + path, {"model": "model", "temperature": 0, "max_tokens": 12} | body)
+    )
 
 
 def metric(server, name, **labels):

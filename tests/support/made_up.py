@@ -27,7 +27,9 @@ def fresh(count):
 
 
 def digests(sequence):
-    return list(itertools.accumulate(sequence, lambda state, token: hash((state, token)), initial=0))[1:]
+    return list(
+        itertools.accumulate(sequence, lambda state, token: hash((state, token)), initial=0)
+    )[1:]
 
 
 def continuation(prompt, count):
@@ -40,12 +42,19 @@ def continuation(prompt, count):
 def layers_of(kind, tp=1):
     """Each layer, as one of `tp` ranks has it."""
     name, _, number = kind.partition(" ")
-    shape = {"block_size": BLOCK, "num_kv_heads": max(1, HEADS // tp), "head_size": 1, "dtype": torch.float32}
+    shape = {
+        "block_size": BLOCK,
+        "num_kv_heads": max(1, HEADS // tp),
+        "head_size": 1,
+        "dtype": torch.float32,
+    }
     bytewise = shape | {"head_size": 4, "dtype": torch.uint8}
     latent = {"block_size": BLOCK, "num_kv_heads": 1, "max_tp_shards": 1}
     full = releases.full(**shape)
     mla = releases.mla(**latent, head_size=6, dtype=torch.float32)
-    indexer = releases.mla(**latent, head_size=8, dtype=torch.uint8, cache_role=SparseCacheRole.INDEXER)
+    indexer = releases.mla(
+        **latent, head_size=8, dtype=torch.uint8, cache_role=SparseCacheRole.INDEXER
+    )
     state = releases.state(
         speculative_blocks=int(number or 0),
         block_size=BLOCK,
@@ -77,20 +86,32 @@ class Shard:
             for name in each.layer_names:
                 spec, view = layers[name].spec, views[name].view(torch.uint8).numpy()
                 shards = (
-                    1 if isinstance(spec, MLAAttentionSpec) else tp if isinstance(spec, MambaSpec) else min(tp, HEADS)
+                    1
+                    if isinstance(spec, MLAAttentionSpec)
+                    else tp
+                    if isinstance(spec, MambaSpec)
+                    else min(tp, HEADS)
                 )
                 heads = tp_rank * shards // tp * view.shape[1] + np.arange(view.shape[1])
                 marks = 1000 * int(name.split(".")[2]) + heads
                 block_tokens = releases.block_tokens(each)
                 splits = len(view) // cache_config.num_blocks
-                self._layers.append((group, layers[name], view, marks, block_tokens, splits, name == draft_layer))
+                self._layers.append(
+                    (group, layers[name], view, marks, block_tokens, splits, name == draft_layer)
+                )
 
     def forward(self, table, start, end, sequence, accepted):
         """Whether the KV before `start` was right. A drafter sees each position's next token, once it is `accepted`."""
-        right, of_model, of_drafter = True, np.array(digests(sequence)), np.array(digests(accepted))[1:]
+        right, of_model, of_drafter = (
+            True,
+            np.array(digests(sequence)),
+            np.array(digests(accepted))[1:],
+        )
         for group, layer, view, marks, block_tokens, splits, is_draft in self._layers:
             if isinstance(layer.spec, MambaSpec):
-                last = next((at for at in range(start, end) if sequence[at] != accepted[at]), end) - 1
+                last = (
+                    next((at for at in range(start, end) if sequence[at] != accepted[at]), end) - 1
+                )
                 read, written = np.arange(start)[-1:], np.array([last])
             else:
                 first = max(0, start + 1 - layer.window) if layer.window else 0
@@ -100,10 +121,14 @@ class Shard:
                 blocks = np.array(table[group])[positions // block_tokens]
                 assert blocks.all()
                 inside, kernel_tokens = positions % block_tokens, block_tokens // splits
-                place = blocks * splits + inside // kernel_tokens, slice(None), inside % kernel_tokens % view.shape[2]
-                words = ((of_drafter if is_draft else of_model)[positions, None] ^ marks)[..., None] + np.arange(
-                    view.shape[3] // 8
+                place = (
+                    blocks * splits + inside // kernel_tokens,
+                    slice(None),
+                    inside % kernel_tokens % view.shape[2],
                 )
+                words = ((of_drafter if is_draft else of_model)[positions, None] ^ marks)[
+                    ..., None
+                ] + np.arange(view.shape[3] // 8)
                 if positions is read:
                     right &= np.array_equal(view[place], words.view(np.uint8))
                 else:

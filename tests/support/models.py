@@ -19,7 +19,12 @@ COMMON = {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
-YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 2.0, "original_max_position_embeddings": 2048}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 10000.0,
+    "factor": 2.0,
+    "original_max_position_embeddings": 2048,
+}
 KINDS = {
     "llama": ("llama", {}),
     "one head": ("llama", {"num_key_value_heads": 1}),
@@ -70,10 +75,13 @@ def make_adapter(directory, seed):
     torch.manual_seed(seed)
     directory.mkdir(exist_ok=True)
     weights = {
-        f"base_model.model.model.layers.{layer}.self_attn.k_proj.lora_{half}.weight": 0.2 * torch.randn(shape)
+        f"base_model.model.model.layers.{layer}.self_attn.k_proj.lora_{half}.weight": 0.2
+        * torch.randn(shape)
         for layer in range(4)
         for half, shape in [("A", (8, 256)), ("B", (128, 8))]
     }
     save_file(weights, directory / "adapter_model.safetensors")
-    (directory / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["k_proj"]}))
+    (directory / "adapter_config.json").write_text(
+        json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["k_proj"]})
+    )
     return str(directory)

@@ -12,7 +12,12 @@ from unittest import mock
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["vllm.entrypoints.llm", "vllm.v1.engine.llm_engine", "vllm.v1.executor.multiproc_executor", "support.cpu_worker"]
+    [
+        "vllm.entrypoints.llm",
+        "vllm.v1.engine.llm_engine",
+        "vllm.v1.executor.multiproc_executor",
+        "support.cpu_worker",
+    ]
 )
 
 
@@ -28,7 +33,9 @@ class Engine:
     def __init__(self, model, daemon, **arguments):
         self._pipe, theirs = _context.Pipe()
         run_dir = daemon and str(daemon.run_dir)
-        self._process = _context.Process(target=_serve, args=(theirs, str(model), run_dir, arguments))
+        self._process = _context.Process(
+            target=_serve, args=(theirs, str(model), run_dir, arguments)
+        )
         self._process.start()
         theirs.close()
 
@@ -64,11 +71,17 @@ class _Inside:
         """With vLLM's own cache emptied first, unless `forget` is false."""
         if forget and self._llm.llm_engine.vllm_config.cache_config.enable_prefix_caching:
             assert self._llm.reset_prefix_cache()
-        inputs = {"prompt_token_ids": prompt} | ({"multi_modal_data": {"image": image}} if image else {})
+        inputs = {"prompt_token_ids": prompt} | (
+            {"multi_modal_data": {"image": image}} if image else {}
+        )
         sampling = _greedy(max_tokens, params)
-        (output,) = self._llm.generate(inputs, sampling, lora_request=adapter and _lora(adapter), use_tqdm=False)
+        (output,) = self._llm.generate(
+            inputs, sampling, lora_request=adapter and _lora(adapter), use_tqdm=False
+        )
         self.settle()
-        return Answer(list(output.outputs[0].token_ids), output.num_cached_tokens, output.kv_transfer_params)
+        return Answer(
+            list(output.outputs[0].token_ids), output.num_cached_tokens, output.kv_transfer_params
+        )
 
     def begin(self, prompts, steps):
         """Leaves requests under way, with whatever loads and stores they have after so many steps."""
@@ -129,9 +142,15 @@ def _start(model, run_dir, arguments):
     from vllm.config import KVEventsConfig
 
     connector = {"kv_connector": "KvdConnector", "kv_role": "kv_both"}
-    connector["kv_connector_extra_config"] = {"run_dir": run_dir, "lookup_timeout": 60, "copy_timeout": 60}
+    connector["kv_connector_extra_config"] = {
+        "run_dir": run_dir,
+        "lookup_timeout": 60,
+        "copy_timeout": 60,
+    }
     if events := arguments.pop("events", None):
-        arguments["kv_events_config"] = KVEventsConfig(enable_kv_cache_events=True, publisher="zmq", **events)
+        arguments["kv_events_config"] = KVEventsConfig(
+            enable_kv_cache_events=True, publisher="zmq", **events
+        )
     defaults = {
         "dtype": "float32",
         "max_model_len": 1024,
@@ -143,7 +162,10 @@ def _start(model, run_dir, arguments):
         "worker_cls": "support.cpu_worker.Worker",
         "kv_transfer_config": run_dir and connector,
     }
-    with mock.patch("vllm.v1.executor.multiproc_executor.get_mp_context", lambda: multiprocessing.get_context("fork")):
+    with mock.patch(
+        "vllm.v1.executor.multiproc_executor.get_mp_context",
+        lambda: multiprocessing.get_context("fork"),
+    ):
         return LLM(model, **defaults | arguments)
 
 

@@ -24,7 +24,9 @@ def pages(buffer, layout):
 
 def content(block_hash, layout):
     shape = (layout.total_layers, layout.total_heads, layout.head_bytes)
-    whole = np.frombuffer(np.random.default_rng(list(block_hash)).bytes(int(np.prod(shape))), np.uint8).reshape(shape)
+    whole = np.frombuffer(
+        np.random.default_rng(list(block_hash)).bytes(int(np.prod(shape))), np.uint8
+    ).reshape(shape)
     layers = slice(layout.first_layer, layout.first_layer + layout.layers)
     return whole[layers, layout.first_head : layout.first_head + layout.heads]
 

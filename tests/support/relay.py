@@ -14,7 +14,9 @@ class Relay:
         self.run_dir.mkdir()
         (self.run_dir / paths.LIFELINE).symlink_to(daemon.run_dir / paths.LIFELINE)
         self.seen = []  # the types of all requests
-        self.delay = set()  # a request of these types waits, with all that its client sends after it
+        self.delay = (
+            set()
+        )  # a request of these types waits, with all that its client sends after it
         self._target = f"ipc://{daemon.run_dir / paths.REQUESTS}"
         self._context = zmq.Context()
         self._front = self._context.socket(zmq.ROUTER)

@@ -12,7 +12,9 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 # From 0.35 a layer names its manager. Before, the class of its spec chose one.
 HAS_LAYER_CONFIGS = hasattr(specs, "KVCacheLayerConfig")
-STATS_KEYWORD = "collect_stats" if "collect_stats" in inspect.signature(Scheduler).parameters else "log_stats"
+STATS_KEYWORD = (
+    "collect_stats" if "collect_stats" in inspect.signature(Scheduler).parameters else "log_stats"
+)
 # From 0.32 a prompt that ends on a block's edge is split a block earlier, so that a state exists short of its end.
 SPLITS_BEFORE_LAST_BLOCK = not vllm.__version__.startswith("0.31.")
 
@@ -31,12 +33,19 @@ def full(**shape):
 
 def mla(**shape):
     spec = specs.MLAAttentionSpec(**shape)
-    return _by_manager(spec, managers.FullAttentionManager.config()) if HAS_LAYER_CONFIGS else _by_spec(spec)
+    return (
+        _by_manager(spec, managers.FullAttentionManager.config())
+        if HAS_LAYER_CONFIGS
+        else _by_spec(spec)
+    )
 
 
 def window(tokens, **shape):
     if HAS_LAYER_CONFIGS:
-        layer = _by_manager(specs.AttentionSpec(**shape), managers.SlidingWindowManager.config(sliding_window=tokens))
+        layer = _by_manager(
+            specs.AttentionSpec(**shape),
+            managers.SlidingWindowManager.config(sliding_window=tokens),
+        )
     else:
         layer = _by_spec(specs.SlidingWindowSpec(sliding_window=tokens, **shape))
     return layer._replace(window=tokens)
@@ -58,7 +67,11 @@ def ring(**shape):
 def state(speculative_blocks=0, prefix_caching=True, **shape):
     if not HAS_LAYER_CONFIGS:
         mode = "align" if prefix_caching else "none"
-        return _by_spec(specs.MambaSpec(num_speculative_blocks=speculative_blocks, mamba_cache_mode=mode, **shape))
+        return _by_spec(
+            specs.MambaSpec(
+                num_speculative_blocks=speculative_blocks, mamba_cache_mode=mode, **shape
+            )
+        )
     manager = managers.MambaManager.config(
         num_speculative_blocks=speculative_blocks, enable_prefix_caching=prefix_caching
     )
@@ -77,8 +90,12 @@ def block_tokens(group):
 
 def report_layers(executor, workers):
     """Makes a mock executor report each worker's layers."""
-    report = executor.get_kv_cache_layer_configs if HAS_LAYER_CONFIGS else executor.get_kv_cache_specs
-    report.return_value = [{name: layer.for_vllm for name, layer in layers.items()} for layers in workers]
+    report = (
+        executor.get_kv_cache_layer_configs if HAS_LAYER_CONFIGS else executor.get_kv_cache_specs
+    )
+    report.return_value = [
+        {name: layer.for_vllm for name, layer in layers.items()} for layers in workers
+    ]
 
 
 def resolve_hash_lookahead(config):
@@ -93,9 +110,15 @@ def block_hasher(hash_tokens, hash_function, lookahead):
 
 
 def runner_output(request_ids, sampled, connector_output):
-    fields = {"req_ids": request_ids, "sampled_token_ids": sampled, "kv_connector_output": connector_output}
+    fields = {
+        "req_ids": request_ids,
+        "sampled_token_ids": sampled,
+        "kv_connector_output": connector_output,
+    }
     if "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters:
-        fields["req_id_to_index"] = {request_id: number for number, request_id in enumerate(request_ids)}
+        fields["req_id_to_index"] = {
+            request_id: number for number, request_id in enumerate(request_ids)
+        }
     return ModelRunnerOutput(**fields)
 
 

@@ -40,7 +40,10 @@ class Index:
                 )
                 tokens = event["token_ids"][number * event["block_size"] :][: event["block_size"]]
                 extra_keys = (event.get("extra_keys") or [None] * (number + 1))[number]
-                self.stored[group, block_hash], parent = (parent, tokens, event["lora_name"], extra_keys), block_hash
+                self.stored[group, block_hash], parent = (
+                    (parent, tokens, event["lora_name"], extra_keys),
+                    block_hash,
+                )
 
     def overlap(self, hashes, media=("CPU", "STORAGE"), group=0):
         found = [self.media[group, short(each)] & set(media) for each in hashes]
@@ -125,7 +128,11 @@ class Dynamo(subprocess.Popen):
 
     def register(self, instance, endpoint, replay):
         self._post(
-            "/register", instance_id=instance, endpoint=endpoint, replay_endpoint=replay, block_size=self._block_tokens
+            "/register",
+            instance_id=instance,
+            endpoint=endpoint,
+            replay_endpoint=replay,
+            block_size=self._block_tokens,
         )
 
     def overlap(self, instance, tokens):

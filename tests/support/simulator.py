@@ -65,29 +65,47 @@ def make_config(
         cache_config=CacheConfig(block_size=BLOCK, enable_prefix_caching=prefix_caching, **cache),
         device_config=DeviceConfig("cpu"),
         scheduler_config=SchedulerConfig(
-            max_num_seqs=4, max_num_batched_tokens=chunk, max_model_len=max_len, is_encoder_decoder=False
+            max_num_seqs=4,
+            max_num_batched_tokens=chunk,
+            max_model_len=max_len,
+            is_encoder_decoder=False,
         ),
         kv_transfer_config=KVTransferConfig(
             kv_connector="KvdConnector",
             kv_connector_module_path="kvd_client.vllm",
             kv_role=role,
-            kv_connector_extra_config={"run_dir": str(run_dir), "lookup_timeout": 60, "copy_timeout": 60} | extra,
+            kv_connector_extra_config={
+                "run_dir": str(run_dir),
+                "lookup_timeout": 60,
+                "copy_timeout": 60,
+            }
+            | extra,
         ),
     )
-    config.scheduler_config.async_scheduling = overlap  # afterwards, as the CPU platform switches it off
+    config.scheduler_config.async_scheduling = (
+        overlap  # afterwards, as the CPU platform switches it off
+    )
     vars(config.parallel_config).update(parallel)
     if events:
         config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     if drafter:
-        target = {"target_model_config": config.model_config, "target_parallel_config": config.parallel_config}
+        target = {
+            "target_model_config": config.model_config,
+            "target_parallel_config": config.parallel_config,
+        }
         source = None if drafter == "ngram" else str(directory)
-        config.speculative_config = SpeculativeConfig(method=drafter, model=source, num_speculative_tokens=3, **target)
+        config.speculative_config = SpeculativeConfig(
+            method=drafter, model=source, num_speculative_tokens=3, **target
+        )
     return config
 
 
 def plan_caches(config, specs, blocks, layout="LBHNC"):
     """The scheduler's cache config and each worker's, made by vLLM's engine core from the workers' specs."""
-    config.cache_config.num_gpu_blocks_override, config.cache_config.kv_cache_layout = blocks, layout
+    config.cache_config.num_gpu_blocks_override, config.cache_config.kv_cache_layout = (
+        blocks,
+        layout,
+    )
     executor = mock.Mock()
     releases.report_layers(executor, specs)
     executor.get_supported_kv_cache_layouts.return_value = [[layout]] * len(specs)
@@ -107,7 +125,9 @@ def as_ranks(tp, pp, work):
 
     def all_gather_object(values, value, member):
         with lock:
-            barrier, table = meetings.setdefault(member[0], (threading.Barrier(len(values), timeout=30), {}))
+            barrier, table = meetings.setdefault(
+                member[0], (threading.Barrier(len(values), timeout=30), {})
+            )
         table[member[1]] = value
         barrier.wait()
         values[:] = [table[rank] for rank in range(len(values))]
@@ -140,21 +160,41 @@ def _on_simulated_gpu(views):
 
 def _schedule_no_encoder(scheduler):
     """The made-up model has no encoder, so a request's images count only for its hashes."""
-    schedule, text_only = scheduler._try_schedule_encoder_inputs, SimpleNamespace(has_encoder_inputs=False)
-    scheduler._try_schedule_encoder_inputs = lambda _, *rest, **keywords: schedule(text_only, *rest, **keywords)
+    schedule, text_only = (
+        scheduler._try_schedule_encoder_inputs,
+        SimpleNamespace(has_encoder_inputs=False),
+    )
+    scheduler._try_schedule_encoder_inputs = lambda _, *rest, **keywords: schedule(
+        text_only, *rest, **keywords
+    )
 
 
 class Simulator:
     def __init__(
-        self, config, blocks=64, gpu=None, kind="full", tp=1, pp=1, layout="LBHNC", kernel_block=None, extensible=False
+        self,
+        config,
+        blocks=64,
+        gpu=None,
+        kind="full",
+        tp=1,
+        pp=1,
+        layout="LBHNC",
+        kernel_block=None,
+        extensible=False,
     ):
-        init_none_hash(hash_function := get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo))
-        vars(config.parallel_config).update(tensor_parallel_size=tp, pipeline_parallel_size=pp, world_size=tp * pp)
+        init_none_hash(
+            hash_function := get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
+        )
+        vars(config.parallel_config).update(
+            tensor_parallel_size=tp, pipeline_parallel_size=pp, world_size=tp * pp
+        )
         config.cache_config.mamba_cache_mode = "align" if kind.startswith("deltanet") else "none"
         self.hash_lookahead = releases.resolve_hash_lookahead(config)
         layers = list(layers_of(kind, tp).items())
         specs = [
-            dict(layers[stage * len(layers) // pp :][: len(layers) // pp]) for stage in range(pp) for _ in range(tp)
+            dict(layers[stage * len(layers) // pp :][: len(layers) // pp])
+            for stage in range(pp)
+            for _ in range(tp)
         ]
         cache_config, of_workers = plan_caches(config, specs, blocks, layout)
         self.extensible = []
@@ -163,7 +203,9 @@ class Simulator:
 
             _, reserved = plan_caches(config, specs, _RESERVED_BLOCKS, layout)
             config.cache_config.num_gpu_blocks = blocks
-            self.extensible = [ExtensibleCache(each, blocks, KVCacheLayout[layout]) for each in reserved]
+            self.extensible = [
+                ExtensibleCache(each, blocks, KVCacheLayout[layout]) for each in reserved
+            ]
             of_workers = [each.config for each in self.extensible]
         self.overlap = config.scheduler_config.async_scheduling
         self._stream = gpu and gpu.driver._stream(1)
@@ -171,23 +213,35 @@ class Simulator:
 
         def allocate(each):
             kernel_blocks = kernel_block and [kernel_block] * len(each.kv_cache_groups)
-            views = allocate_kv_cache(each, torch.device("cpu"), KVCacheLayout[layout], kernel_blocks)
+            views = allocate_kv_cache(
+                each, torch.device("cpu"), KVCacheLayout[layout], kernel_blocks
+            )
             return _on_simulated_gpu(views) if gpu else views
 
         views = [each.views for each in self.extensible] or list(map(allocate, of_workers))
         self.workers = [
-            KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, each) for each in of_workers
+            KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, each)
+            for each in of_workers
         ]
         self.models = [callers.Model(number % tp, tp) for number in range(tp * pp)]
-        as_ranks(tp, pp, lambda n: callers.Worker(config, self.models[n]).register(self.workers[n], views[n]))
-        self._shards = [Shard(views[n], of_workers[n], specs[n], n % tp, tp, draft_layer) for n in range(tp * pp)]
+        as_ranks(
+            tp,
+            pp,
+            lambda n: callers.Worker(config, self.models[n]).register(self.workers[n], views[n]),
+        )
+        self._shards = [
+            Shard(views[n], of_workers[n], specs[n], n % tp, tp, draft_layer)
+            for n in range(tp * pp)
+        ]
         self._aggregator = KVOutputAggregator(tp * pp)
 
         block_tokens, hash_tokens = resolve_kv_cache_block_sizes(cache_config, config)
         self._hasher = releases.block_hasher(hash_tokens, hash_function, self.hash_lookahead)
         arguments = config, cache_config, StructuredOutputManager(config), block_tokens, hash_tokens
         kind_of_scheduler = AsyncScheduler if self.overlap else Scheduler
-        self.core = callers.Core(lambda: kind_of_scheduler(*arguments, **{releases.STATS_KEYWORD: True}))
+        self.core = callers.Core(
+            lambda: kind_of_scheduler(*arguments, **{releases.STATS_KEYWORD: True})
+        )
         self.scheduler = self.core.scheduler
         _schedule_no_encoder(self.scheduler)
         self.connector = self.scheduler.connector
@@ -213,13 +267,16 @@ class Simulator:
 
     def add(self, prompt, max_tokens=1, params=None, name=None, **keywords):
         of_request = {
-            key: keywords.pop(key, None) for key in ("lora_request", "cache_salt", "mm_features", "prompt_embeds")
+            key: keywords.pop(key, None)
+            for key in ("lora_request", "cache_salt", "mm_features", "prompt_embeds")
         }
         extra_args = None if params is None else {"kv_transfer_params": params}
         request = Request(
             name or f"request-{next(_request_ids)}",
             list(prompt),
-            SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args=extra_args, **keywords),
+            SamplingParams(
+                max_tokens=max_tokens, ignore_eos=True, extra_args=extra_args, **keywords
+            ),
             None,
             block_hasher=self._hasher,
             **of_request,
@@ -242,7 +299,9 @@ class Simulator:
         return self.params[request.request_id]
 
     def cached(self, request):
-        assert list(request.output_token_ids) == continuation(request.prompt_token_ids, request.max_tokens)
+        assert list(request.output_token_ids) == continuation(
+            request.prompt_token_ids, request.max_tokens
+        )
         return self.computed[request.request_id][0]
 
     def abort(self, request):
@@ -316,9 +375,13 @@ class Simulator:
         assert not self._wrong, "a request has wrong KV"
         for outputs in self.scheduler.update_from_output(planned, output).values():
             self.params |= {each.request_id: each.kv_transfer_params for each in outputs.outputs}
-            for name, value in ((outputs.scheduler_stats and outputs.scheduler_stats.kv_connector_stats) or {}).items():
+            for name, value in (
+                (outputs.scheduler_stats and outputs.scheduler_stats.kv_connector_stats) or {}
+            ).items():
                 self.stats[name] = (
-                    value if name in ("connected", "held_blocks", "KvdConnector") else self.stats[name] + value
+                    value
+                    if name in ("connected", "held_blocks", "KvdConnector")
+                    else self.stats[name] + value
                 )
 
     def _launch(self, kernel, delay=0):
@@ -329,7 +392,9 @@ class Simulator:
         for worker in self.workers:
             worker.bind_connector_metadata(planned.kv_connector_metadata)
         try:
-            sampled = [self._forward(planned, *each) for each in planned.num_scheduled_tokens.items()]
+            sampled = [
+                self._forward(planned, *each) for each in planned.num_scheduled_tokens.items()
+            ]
         finally:
             for worker in self.workers:
                 worker.start_load_kv(None)
@@ -350,18 +415,26 @@ class Simulator:
         if self.forward_error:
             raise self.forward_error
         request, right = self.scheduler.requests[request_id], self._sequences[request_id]
-        end, drafts = request.num_computed_tokens, planned.scheduled_spec_decode_tokens.get(request_id, [])
+        end, drafts = (
+            request.num_computed_tokens,
+            planned.scheduled_spec_decode_tokens.get(request_id, []),
+        )
         start, sure = end - count, end - len(drafts)
         table = self.scheduler.kv_cache_manager.get_block_ids(request_id)
 
         def kernel():
             sequence = right[:sure] + drafts
-            if not all([shard.forward(table, start, end, sequence, right) for shard in self._shards]):  # noqa: C419
+            if not all(
+                [shard.forward(table, start, end, sequence, right) for shard in self._shards]
+            ):  # noqa: C419
                 self._wrong.append(request_id)
 
         self._launch(kernel, delay=0.005)
         self.computed[request_id] += range(start, end)
         if end < request.num_tokens:
             return []
-        accepted = next((number for number, draft in enumerate(drafts) if draft != right[sure + number]), len(drafts))
+        accepted = next(
+            (number for number, draft in enumerate(drafts) if draft != right[sure + number]),
+            len(drafts),
+        )
         return right[sure : sure + accepted + 1]

@@ -18,7 +18,9 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 def tool(name):
     path = Path(sys.prefix, "tools/bin", name)
     if not path.exists():
-        programs.missing(f"{name} is not installed; `make tools` installs it, with micromamba or conda and apt-get")
+        programs.missing(
+            f"{name} is not installed; `make tools` installs it, with micromamba or conda and apt-get"
+        )
     return str(path)
 
 
@@ -29,14 +31,34 @@ class Valkey:
         self.port = free_port()
         self.url = f"redis://{host}:{self.port}"
         self._daemons, socket = daemons, daemons.directory / f"valkey{self.port}"
-        self._command = [*prefix, tool("valkey-server"), "--bind", host, "--port", str(self.port), "--save", ""]
-        self._command += ["--unixsocket", str(socket), "--protected-mode", "no", "--requirepass", password or ""]
+        self._command = [
+            *prefix,
+            tool("valkey-server"),
+            "--bind",
+            host,
+            "--port",
+            str(self.port),
+            "--save",
+            "",
+        ]
+        self._command += [
+            "--unixsocket",
+            str(socket),
+            "--protected-mode",
+            "no",
+            "--requirepass",
+            password or "",
+        ]
         self._command += [option.format(port=self.port) for option in map(str, options)]
-        self.client = daemons.enter_context(valkey.Valkey(unix_socket_path=str(socket), password=password))
+        self.client = daemons.enter_context(
+            valkey.Valkey(unix_socket_path=str(socket), password=password)
+        )
         self.start()
 
     def start(self):
-        self.process = self._daemons.enter_context(launch.child(self._command, self._daemons.directory / "valkey.log"))
+        self.process = self._daemons.enter_context(
+            launch.child(self._command, self._daemons.directory / "valkey.log")
+        )
         self._daemons.callback(self.process.send_signal, signal.SIGCONT)
         until(self._answers)
 

@@ -23,7 +23,12 @@ def picture(seed):
 
 def make_blip(directory):
     """BLIP-2, whose vision tower runs on a CPU with no other package."""
-    tower = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tower = {
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
     tower["initializer_range"] = 0.2
     config = transformers.Blip2Config(
         vision_config=tower | {"image_size": 32, "patch_size": 16},
@@ -38,25 +43,46 @@ def make_blip(directory):
     torch.nn.init.normal_(model.query_tokens)
     model.save_pretrained(directory)
     images = transformers.BlipImageProcessor(size={"height": 32, "width": 32})
-    transformers.Blip2Processor(images, _tokenizer(), num_query_tokens=IMAGE_TOKENS).save_pretrained(directory)
+    transformers.Blip2Processor(
+        images, _tokenizer(), num_query_tokens=IMAGE_TOKENS
+    ).save_pretrained(directory)
     return directory
 
 
 def _tokenizer():
     words = ["<pad>", "<s>", "</s>", "<image>", *map(str, range(4, COMMON["vocab_size"]))]
-    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<pad>"))
+    tokenizer = Tokenizer(
+        models.WordLevel({word: number for number, word in enumerate(words)}, "<pad>")
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="</s>", extra_special_tokens={"image_token": "<image>"}
+        tokenizer_object=tokenizer,
+        eos_token="</s>",
+        extra_special_tokens={"image_token": "<image>"},
     )
 
 
 def make_llama4(directory):
     """Its attention temperature rises from position 15 on, where the real models' does from 8,191."""
     text = COMMON | {"head_dim": 64, "intermediate_size_mlp": 256, "max_position_embeddings": 65536}
-    text |= {"moe_layers": [], "interleave_moe_layer_step": 100, "no_rope_layers": [1, 0, 1, 0], "floor_scale": 16}
-    tower = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 1}
-    tower |= {"image_size": 28, "vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32}
+    text |= {
+        "moe_layers": [],
+        "interleave_moe_layer_step": 100,
+        "no_rope_layers": [1, 0, 1, 0],
+        "floor_scale": 16,
+    }
+    tower = {
+        "hidden_size": 32,
+        "intermediate_size": 128,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    tower |= {
+        "image_size": 28,
+        "vision_output_dim": 32,
+        "projector_input_dim": 32,
+        "projector_output_dim": 32,
+    }
     torch.manual_seed(0)
     config = transformers.Llama4Config(text_config=text, vision_config=tower)
     transformers.Llama4ForConditionalGeneration(config).save_pretrained(directory)
@@ -66,5 +92,7 @@ def make_llama4(directory):
 def do_without_torchvision():
     """For this process and its children. vLLM's Llama 4 imports two image functions that need it."""
     directory = Path(__file__).with_name("no_torchvision")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(directory), os.environ.get("PYTHONPATH")]))
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [str(directory), os.environ.get("PYTHONPATH")])
+    )
     runpy.run_path(str(directory / "sitecustomize.py"))

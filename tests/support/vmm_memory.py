@@ -13,7 +13,9 @@ from .ranks import Rank, pages
 
 GRANULE = 2 << 20
 # As in vLLM's extensible cache, each layer has an allocation of its own, with a gap after it.
-GAPPED = Layout(layers=4, blocks=64, heads=2, head_bytes=16384, block_tokens=16, layer_stride=2 * GRANULE)
+GAPPED = Layout(
+    layers=4, blocks=64, heads=2, head_bytes=16384, block_tokens=16, layer_stride=2 * GRANULE
+)
 BY_DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
 
@@ -52,8 +54,14 @@ class VmmMemory:
 
     def tensors(self, extents=None):
         def tensor(extent):
-            array = {"shape": (len(extent),), "typestr": "|u1", "data": (self.address + extent.start, False)}
-            return SimpleNamespace(__cuda_array_interface__=array | {"version": 3, "stream": LEGACY_STREAM})
+            array = {
+                "shape": (len(extent),),
+                "typestr": "|u1",
+                "data": (self.address + extent.start, False),
+            }
+            return SimpleNamespace(
+                __cuda_array_interface__=array | {"version": 3, "stream": LEGACY_STREAM}
+            )
 
         return VmmTensors(map(tensor, extents or self._extents))
 
@@ -78,7 +86,13 @@ class VmmMemory:
 
     def _copy(self, destination, source):
         for extent in self._extents:
-            call("cuMemcpyAsync", destination + extent.start, source + extent.start, len(extent), LEGACY_STREAM)
+            call(
+                "cuMemcpyAsync",
+                destination + extent.start,
+                source + extent.start,
+                len(extent),
+                LEGACY_STREAM,
+            )
         call("cuStreamSynchronize", LEGACY_STREAM)
 
 

@@ -19,12 +19,16 @@ def by_recency(seed, requests, depth, fresh=0.3, shape="exponential"):
     for _ in range(requests):
         place = int(draw())
         is_new = place >= len(stack) or randomness.random() < fresh
-        stack.append(_keys(next(names), randomness.randint(2, 18)) if is_new else stack.pop(-1 - place))
+        stack.append(
+            _keys(next(names), randomness.randint(2, 18)) if is_new else stack.pop(-1 - place)
+        )
         trace.append(stack[-1])
     return trace
 
 
-def sessions(seed, requests, pause, one_off, turns=lambda randomness: 1 + int(randomness.expovariate(1 / 4))):
+def sessions(
+    seed, requests, pause, one_off, turns=lambda randomness: 1 + int(randomness.expovariate(1 / 4))
+):
     """Conversations that grow by a few blocks a turn, among prompts that never return."""
     randomness, events = random.Random(seed), []
     for name in itertools.count():
@@ -33,5 +37,8 @@ def sessions(seed, requests, pause, one_off, turns=lambda randomness: 1 + int(ra
         time, length = len(events), randomness.randint(4, 16)
         for _ in range(1 if randomness.random() < one_off else turns(randomness)):
             events.append((time, _keys(name, length)))
-            time, length = time + randomness.expovariate(1 / pause), length + randomness.randint(0, 3)
+            time, length = (
+                time + randomness.expovariate(1 / pause),
+                length + randomness.randint(0, 3),
+            )
     raise AssertionError

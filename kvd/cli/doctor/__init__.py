@@ -18,7 +18,11 @@ def run(settings: Settings) -> None:
     except KvdError as error:
         refusal = error
     findings: list[Finding] = []
-    for part in (machine.daemon(settings, status, refusal), machine.check(settings, status), gpus.check()):
+    for part in (
+        machine.daemon(settings, status, refusal),
+        machine.check(settings, status),
+        gpus.check(),
+    ):
         findings += part
     findings += network.check(settings, status)
     for each in findings:

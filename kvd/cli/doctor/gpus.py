@@ -10,12 +10,18 @@ _EXTRA = "install kvd's cu12 or cu13 extra, to suit the driver"
 
 
 def check() -> Iterator[Finding]:
-    is_expected = Path("/proc/driver/nvidia").exists() or os.environ.get("NVIDIA_VISIBLE_DEVICES") == "all"
+    is_expected = (
+        Path("/proc/driver/nvidia").exists() or os.environ.get("NVIDIA_VISIBLE_DEVICES") == "all"
+    )
     none = Finding(WARN, "gpu", "none found, so only engines on a CPU can attach")
     try:
         from kvd_client.driver import CudaError, call
     except ImportError as error:
-        yield Finding(FAIL, "gpu", f"there is no CUDA support ({error})", _EXTRA) if is_expected else none
+        yield (
+            Finding(FAIL, "gpu", f"there is no CUDA support ({error})", _EXTRA)
+            if is_expected
+            else none
+        )
         return
     try:
         call("cuInit", 0)
@@ -26,7 +32,9 @@ def check() -> Iterator[Finding]:
         yield _cupy(driver)
     except CudaError as error:
         fix = "check `nvidia-smi` and CUDA_VISIBLE_DEVICES; a container needs NVIDIA's runtime"
-        yield Finding(FAIL, "gpu", f"the driver gives no GPU ({error})", fix) if is_expected else none
+        yield (
+            Finding(FAIL, "gpu", f"the driver gives no GPU ({error})", fix) if is_expected else none
+        )
 
 
 def _gpu(device: object) -> Finding:
@@ -53,5 +61,7 @@ def _cupy(driver: int) -> Finding:
     except (ImportError, OSError, RuntimeError) as error:
         return Finding(FAIL, "cupy", f"cannot compile the copy kernel ({error})", _EXTRA)
     if major > driver // 1000:
-        return Finding(FAIL, "cupy", f"it is for CUDA {major}, which is newer than the driver", _EXTRA)
+        return Finding(
+            FAIL, "cupy", f"it is for CUDA {major}, which is newer than the driver", _EXTRA
+        )
     return Finding(OK, "cupy", f"{cupy.__version__} for CUDA {major} compiles the copy kernel")

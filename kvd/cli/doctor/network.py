@@ -28,9 +28,13 @@ def check(settings: Settings, status: Status) -> Iterator[Finding]:
         yield _transports(status["ucx_devices"], status, required=status["require_rdma"])
         yield from (_peer(each, status) for each in status["peers"] if each["state"] != "self")
         if (directory := status["directory"]) and directory["state"] == "up":
-            yield Finding(OK, "directory", f"{directory['url']} lists {directory['members']} members")
+            yield Finding(
+                OK, "directory", f"{directory['url']} lists {directory['members']} members"
+            )
         elif directory:
-            yield _directory_failed(f"{directory['url']} is {directory['state']}: {directory['detail']}")
+            yield _directory_failed(
+                f"{directory['url']} is {directory['state']}: {directory['detail']}"
+            )
     elif not status and settings.listen:
         yield from asyncio.run(_before_start(settings, settings.listen))
     else:
@@ -41,7 +45,9 @@ def _transports(devices: str, status: Status, *, required: bool) -> Finding:
     if usable_rdma(status):
         return Finding(OK, "ucx", f"RDMA and TCP, on {devices}")
     if required or rdma_hardware():
-        return Finding(FAIL if required else WARN, "ucx", f"only TCP, on {devices}, and no RDMA", _RDMA)
+        return Finding(
+            FAIL if required else WARN, "ucx", f"only TCP, on {devices}, and no RDMA", _RDMA
+        )
     return Finding(OK, "ucx", f"TCP, on {devices}")
 
 
@@ -50,14 +56,23 @@ def _peer(peer: dict[str, Any], status: Status) -> Finding:
     if state not in ("up", "leaving", "connecting"):
         cause, _, fix = peer["detail"].rpartition("; ")
         found = f"{address} is {state.replace('_', ' ')}: {cause or fix}"
-        return Finding(FAIL, "peer", found, fix if cause else "run `kvd doctor` there, and check the network between")
+        return Finding(
+            FAIL,
+            "peer",
+            found,
+            fix if cause else "run `kvd doctor` there, and check the network between",
+        )
     if transport and usable_rdma(status) and not is_rdma(transport):
-        return Finding(WARN, "peer", f"{address} is reached over {transport}", f"on that node, {_RDMA}")
+        return Finding(
+            WARN, "peer", f"{address} is reached over {transport}", f"on that node, {_RDMA}"
+        )
     return Finding(OK, "peer", f"{address} is {state}{transport and f' over {transport}'}")
 
 
 def _directory_failed(found: str) -> Finding:
-    return Finding(FAIL, "directory", found, "check that it runs, and the address, password and certificate")
+    return Finding(
+        FAIL, "directory", found, "check that it runs, and the address, password and certificate"
+    )
 
 
 async def _before_start(settings: Settings, listen: Address) -> list[Finding]:
@@ -74,9 +89,15 @@ async def _before_start(settings: Settings, listen: Address) -> list[Finding]:
     findings = [_transports(os.environ["UCX_NET_DEVICES"], None, required=settings.require_rdma)]
     for name in settings.peer:
         try:
-            findings.append(Finding(OK, "peer", f"{name} has {len(await resolve(name, host))} addresses"))
+            findings.append(
+                Finding(OK, "peer", f"{name} has {len(await resolve(name, host))} addresses")
+            )
         except OSError as error:
-            findings.append(Finding(FAIL, "peer", f"{name} does not resolve ({error})", "correct --peer, or the DNS"))
+            findings.append(
+                Finding(
+                    FAIL, "peer", f"{name} does not resolve ({error})", "correct --peer, or the DNS"
+                )
+            )
     if store:
         try:
             await store.read([])

@@ -58,5 +58,7 @@ def submit(
 def take_ended(loop: Loop, /) -> list[tuple[int, bool, Failure]]:
     """Each job's number, whether its fence timed out, and its failure."""
 
-def plan_store(descriptors: NDArray[np.int64], max_pitch: int, chunk_bytes: int, /) -> list[tuple[int, ...]]:
+def plan_store(
+    descriptors: NDArray[np.int64], max_pitch: int, chunk_bytes: int, /
+) -> list[tuple[int, ...]]:
     """The copies that the copy engines would get, as descriptors. One of a single row is a 1D copy."""

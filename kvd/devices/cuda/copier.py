@@ -39,7 +39,9 @@ class _Job(NamedTuple):
 class Copier:
     """`submit` and `cancel` are for the event loop. Everything else blocks."""
 
-    def __init__(self, name: str, context: object, cpus: set[int], event_loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self, name: str, context: object, cpus: set[int], event_loop: asyncio.AbstractEventLoop
+    ) -> None:
         self._name = name
         self._event_loop = event_loop
         self._jobs: dict[int, _Job] = {}
@@ -50,7 +52,9 @@ class Copier:
             stores = _new_lane()
         self._ended_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._native = _loop.new_loop(functions, loads, stores, self._ended_fd)
-        self._thread = threading.Thread(target=self._run, args=(context, cpus), name=f"kvd-{name}", daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, args=(context, cpus), name=f"kvd-{name}", daemon=True
+        )
         self._thread.start()
         event_loop.call_soon_threadsafe(event_loop.add_reader, self._ended_fd, self._finish_ended)
 
@@ -66,7 +70,9 @@ class Copier:
     ) -> asyncio.Future[None]:
         number = next(self._numbers)
         is_store = direction is Direction.STORE
-        _loop.submit(self._native, native, number, is_store, urgent, fence, fence_timeout, descriptors)
+        _loop.submit(
+            self._native, native, number, is_store, urgent, fence, fence_timeout, descriptors
+        )
         future: asyncio.Future[None] = self._event_loop.create_future()
         self._jobs[number] = _Job(mapping, future)
         return future

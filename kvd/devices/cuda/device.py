@@ -36,9 +36,13 @@ class CudaDevice:
         self._leaving: set[asyncio.Task[None]] = set()
 
     def describe(self) -> list[dict[str, Any]]:
-        return [{"uuid": name, "context_bytes": gpu.context_bytes} for name, gpu in self._gpus.items()]
+        return [
+            {"uuid": name, "context_bytes": gpu.context_bytes} for name, gpu in self._gpus.items()
+        ]
 
-    async def map(self, memory: GpuMemory, fds: Sequence[int], layouts: Sequence[Layout], share: Share) -> CudaMapping:
+    async def map(
+        self, memory: GpuMemory, fds: Sequence[int], layouts: Sequence[Layout], share: Share
+    ) -> CudaMapping:
         if not isinstance(memory, CudaMemory):
             await asyncio.to_thread(imports.require_mapped, memory, layouts)
         async with self._changing:
@@ -78,7 +82,9 @@ class CudaDevice:
                 "and keep it out of exclusive compute mode"
             ) from None
 
-    def _open(self, gpu: Gpu, memory: GpuMemory, fds: Sequence[int], share: Share, is_new: bool) -> CudaMapping:
+    def _open(
+        self, gpu: Gpu, memory: GpuMemory, fds: Sequence[int], share: Share, is_new: bool
+    ) -> CudaMapping:
         try:
             if self._pinning.context is None:
                 self._pinning.pin(gpu.context)
@@ -90,8 +96,20 @@ class CudaDevice:
         try:
             if is_new:
                 gpu.measure(memory.free_bytes)
-                log.info("using %s; the context takes about %s of it", gpu.name, format_size(gpu.context_bytes))
-            return CudaMapping(gpu, memory, fds, share, self._pool.address, self._settings, lambda: self._leave(gpu))
+                log.info(
+                    "using %s; the context takes about %s of it",
+                    gpu.name,
+                    format_size(gpu.context_bytes),
+                )
+            return CudaMapping(
+                gpu,
+                memory,
+                fds,
+                share,
+                self._pool.address,
+                self._settings,
+                lambda: self._leave(gpu),
+            )
         except CudaError as error:
             raise AttachFailed(f"cannot use {gpu.name} ({error})") from None
 

@@ -23,7 +23,9 @@ class Gpu:
         self.users = 0
         self.context_bytes = 0
         self.ipc_imports = IpcImports()
-        self.max_pitch: int = call("cuDeviceGetAttribute", cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_PITCH, device)
+        self.max_pitch: int = call(
+            "cuDeviceGetAttribute", cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_PITCH, device
+        )
         self._kernel = 0
         cpus = numa.near(call("cuDeviceGetPCIBusId", 32, device).partition(b"\0")[0].decode())
         self.context = call("cuDevicePrimaryCtxRetain", device)

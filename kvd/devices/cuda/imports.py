@@ -103,4 +103,6 @@ def require_mapped(memory: wire.VmmMemory, layouts: Sequence[Layout]) -> None:
             first = memory.offset + layout.offset + layer * layout.layer_stride
             last = first + layer_bytes - 1
             if not any(first in stretch and last in stretch for stretch in stretches):
-                raise BadRequest(f"layer {layer} of the layout reaches outside the memory's tensors")
+                raise BadRequest(
+                    f"layer {layer} of the layout reaches outside the memory's tensors"
+                )

@@ -24,7 +24,9 @@ def compile_for(architecture: int) -> bytes:
 
     program = nvrtc.createProgram(SOURCE.read_text(), SOURCE.name, [], [])
     try:
-        nvrtc.compileProgram(program, [f"--gpu-architecture=sm_{architecture}", f"-DBATCH={KERNEL_RECTANGLES}"])
+        nvrtc.compileProgram(
+            program, [f"--gpu-architecture=sm_{architecture}", f"-DBATCH={KERNEL_RECTANGLES}"]
+        )
         return bytes(nvrtc.getCUBIN(program))
     except nvrtc.NVRTCError as error:
         raise RuntimeError(f"{error}: {nvrtc.getProgramLog(program)}") from None
@@ -36,14 +38,24 @@ def load(device: int) -> int:
     """Loads the kernel into the current context, and gives its CUfunction. It goes with the context."""
 
     def attribute(name: str) -> int:
-        return int(call("cuDeviceGetAttribute", getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
+        return int(
+            call(
+                "cuDeviceGetAttribute",
+                getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"),
+                device,
+            )
+        )
 
     if not attribute("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM"):
-        raise CudaError("the copy kernel", "this GPU cannot reach pinned memory at its host address")
+        raise CudaError(
+            "the copy kernel", "this GPU cannot reach pinned memory at its host address"
+        )
     try:
         from cupy.cuda import driver
 
-        image = compile_for(10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"))
+        image = compile_for(
+            10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        )
         return int(driver.moduleGetFunction(driver.moduleLoadData(image), "copy_rectangles"))
     except (ImportError, OSError, RuntimeError) as error:
         raise CudaError("the copy kernel", f"{error}; install kvd's cu12 or cu13 extra") from None

@@ -48,14 +48,22 @@ class CudaMapping(Mapping):
             probe = _open_probe(memory)
             undo.pop_all()
         self._native = _loop.new_mapping(
-            self._memory.address, pool_address, pool.CHUNK_BYTES, max_pitch, kernel, memory.probe, probe
+            self._memory.address,
+            pool_address,
+            pool.CHUNK_BYTES,
+            max_pitch,
+            kernel,
+            memory.probe,
+            probe,
         )
 
     def copy(
         self, direction: Direction, descriptors: Descriptors, fence: bytes | None, urgent: bool
     ) -> asyncio.Future[None]:
         assert fence
-        return self._gpu.copier.submit(self, self._native, direction, descriptors, fence, self._fence_timeout, urgent)
+        return self._gpu.copier.submit(
+            self, self._native, direction, descriptors, fence, self._fence_timeout, urgent
+        )
 
     def cancel(self) -> None:
         super().cancel()
@@ -77,7 +85,9 @@ class CudaMapping(Mapping):
                         call("cuEventDestroy", cu.CUevent(event))
                 self._memory.close()
         except CudaError as error:
-            die(f"an engine's memory on {self.device} cannot be closed, so it stays allocated ({error})")
+            die(
+                f"an engine's memory on {self.device} cannot be closed, so it stays allocated ({error})"
+            )
 
 
 def _open_memory(gpu: Gpu, memory: GpuMemory, fds: Sequence[int]) -> imports.OpenMemory:
@@ -86,14 +96,18 @@ def _open_memory(gpu: Gpu, memory: GpuMemory, fds: Sequence[int]) -> imports.Ope
             return gpu.ipc_imports.open(memory)
         return imports.open_vmm(memory, fds, int(gpu.device))
     except CudaError as error:
-        raise AttachFailed(f"cannot open the engine's GPU memory ({error}). {_likely_cause(memory)}") from None
+        raise AttachFailed(
+            f"cannot open the engine's GPU memory ({error}). {_likely_cause(memory)}"
+        ) from None
 
 
 def _open_probe(memory: GpuMemory) -> int:
     try:
         return int(call("cuIpcOpenEventHandle", handle_from(cu.CUipcEventHandle, memory.probe)))
     except CudaError as error:
-        raise AttachFailed(f"cannot open the engine's fence ({error}). {_likely_cause(memory)}") from None
+        raise AttachFailed(
+            f"cannot open the engine's fence ({error}). {_likely_cause(memory)}"
+        ) from None
 
 
 def _likely_cause(memory: GpuMemory) -> str:
@@ -106,5 +120,9 @@ def _likely_cause(memory: GpuMemory) -> str:
     if memory.shm_device != shm_device():
         causes.append("Engine and daemon do not share /dev/shm: mount the same one in both.")
     if memory.uid not in (None, os.getuid()):
-        causes.append(f"The engine has the user id {memory.uid} and the daemon {os.getuid()}: run both as one user.")
-    return " ".join(causes) or "Did the engine exit, or does it run on another machine or GPU driver?"
+        causes.append(
+            f"The engine has the user id {memory.uid} and the daemon {os.getuid()}: run both as one user."
+        )
+    return (
+        " ".join(causes) or "Did the engine exit, or does it run on another machine or GPU driver?"
+    )

@@ -24,7 +24,9 @@ class Pinning:
 
     def pin(self, context: object) -> None:
         try:
-            self._pool.for_each_chunk("pinning the pool", lambda chunk: self._register(context, chunk))
+            self._pool.for_each_chunk(
+                "pinning the pool", lambda chunk: self._register(context, chunk)
+            )
         except CudaError:
             self._unregister_all(context)
             raise

@@ -122,7 +122,11 @@ _NOT_FORMAT = {
 def page_format(spec: Any, described: Mapping[str, Any]) -> str:
     """Without the spec's class, and without fields at their default, which older releases lack."""
     defaults = {field.name: field.default for field in dataclasses.fields(spec)}
-    kept = {name: value for name, value in described.items() if name not in _NOT_FORMAT and value != defaults[name]}
+    kept = {
+        name: value
+        for name, value in described.items()
+        if name not in _NOT_FORMAT and value != defaults[name]
+    }
     return ", ".join(f"{name}={getattr(kept[name], 'name', kept[name])!r}" for name in sorted(kept))
 
 
@@ -149,7 +153,9 @@ def started_ns(config: Any) -> int:
     """When vLLM made its config, which is before any worker read a weight."""
     digits = config.instance_id.partition("_")[0]  # a data-parallel rank adds its number
     if not (digits.isdigit() and int(digits) > 10**18):
-        raise Unsupported(f"kvd cannot tell when this vLLM started, from its id {config.instance_id!r}: {UPGRADE}")
+        raise Unsupported(
+            f"kvd cannot tell when this vLLM started, from its id {config.instance_id!r}: {UPGRADE}"
+        )
     return int(digits)
 
 
@@ -162,7 +168,9 @@ def models_of(worker: Any) -> dict[str, Any]:
 
 def moves_weights(config: Any) -> bool:
     """Whether what a parameter holds changes in the ordinary course of serving."""
-    return bool(config.parallel_config.enable_eplb or config.offload_config.prefetch.offload_group_size)
+    return bool(
+        config.parallel_config.enable_eplb or config.offload_config.prefetch.offload_group_size
+    )
 
 
 def hidden_switches(config: Any, model: Any) -> dict[str, Any]:

@@ -63,20 +63,29 @@ class Engine:
     def before_output(self, callback: Callable[[Any], None]) -> None:
         """Calls back with each step that has succeeded. A failed step's output is never applied."""
 
-        def update(original: Callable[..., Any], step: Any, *arguments: Any, **keywords: Any) -> Any:
+        def update(
+            original: Callable[..., Any], step: Any, *arguments: Any, **keywords: Any
+        ) -> Any:
             callback(step)
             return original(step, *arguments, **keywords)
 
         _wrap(self._scheduler, "update_from_output", update)
 
-    def let_resets_succeed(self, loading: Iterable[Any], held_blocks: Callable[[], Iterable[Any]]) -> None:
+    def let_resets_succeed(
+        self, loading: Iterable[Any], held_blocks: Callable[[], Iterable[Any]]
+    ) -> None:
         """Makes vLLM's reset succeed whenever it would without kvd.
 
         `loading` are the requests that have blocks for a load, but have not run. They are preempted
         along with the running ones. Blocks that only copies hold lose their hashes like the rest.
         """
 
-        def reset(original: Callable[..., Any], reset_running_requests: bool = False, *rest: Any, **named: Any) -> Any:
+        def reset(
+            original: Callable[..., Any],
+            reset_running_requests: bool = False,
+            *rest: Any,
+            **named: Any,
+        ) -> Any:
             for request in list(loading):
                 if reset_running_requests or request.is_finished():
                     self._take_blocks_from(request)
@@ -85,8 +94,12 @@ class Engine:
         def reset_pool(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
             # With a connector, a preempted request's blocks also wait for the steps in flight.
             deferred = [block for _, blocks in self._scheduler.deferred_frees for block in blocks]
-            references = Counter(block.block_id for block in [*held_blocks(), *deferred] if not block.is_null)
-            nearly_free = sum(pool.blocks[number].ref_cnt == count for number, count in references.items())
+            references = Counter(
+                block.block_id for block in [*held_blocks(), *deferred] if not block.is_null
+            )
+            nearly_free = sum(
+                pool.blocks[number].ref_cnt == count for number, count in references.items()
+            )
             free = pool.get_num_free_blocks() + nearly_free
             pool.get_num_free_blocks = lambda: free
             try:
@@ -125,7 +138,11 @@ class AdapterStore:
 
     def __init__(self, worker: Any, around_read: Callable[[Any, Callable[[], Any]], Any]) -> None:
         self._manager = worker.model_runner.lora_manager if worker else None
-        _wrap(self._manager, "_load_adapter", lambda read, request: around_read(request, lambda: read(request)))
+        _wrap(
+            self._manager,
+            "_load_adapter",
+            lambda read, request: around_read(request, lambda: read(request)),
+        )
 
     def holds(self, number: int) -> bool:
         return self._manager is not None and number in self._manager.list_adapters()

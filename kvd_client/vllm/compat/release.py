@@ -138,7 +138,12 @@ def features() -> Features:
 
 
 def _missing(wanted: _Names) -> list[str]:
-    return [f"{owner}.{name}" for owner, names in wanted.items() for name in names.split() if not _has(owner, name)]
+    return [
+        f"{owner}.{name}"
+        for owner, names in wanted.items()
+        for name in names.split()
+        if not _has(owner, name)
+    ]
 
 
 def _has(owner: str, name: str) -> bool:

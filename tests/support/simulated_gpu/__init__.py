@@ -51,7 +51,9 @@ def _checked(real, simulated):
     def function(*arguments):
         kinds = tuple(type(each[0] if isinstance(each, list) else each) for each in arguments)
         if kinds not in seen and not has_real_driver():  # which would act on the made-up handles
-            with suppress(RuntimeError):  # no driver; wrong arguments raise TypeError or OverflowError first
+            with suppress(
+                RuntimeError
+            ):  # no driver; wrong arguments raise TypeError or OverflowError first
                 real(*arguments)
             seen.add(kinds)
         return simulated(*arguments)
@@ -66,13 +68,19 @@ def install(set_attribute):
     driver = Driver()
 
     def as_bindings(name):
-        returns = getattr(cu, name).__doc__.partition("Returns\n-------\n")[2].partition("See Also")[0]
+        returns = (
+            getattr(cu, name).__doc__.partition("Returns\n-------\n")[2].partition("See Also")[0]
+        )
         count = len(re.findall(r"^\w+ : ", returns, re.M))
 
         def function(*arguments):
             status, value = driver.invoke(name, *arguments)
-            values = [None] * count if value is None else value if isinstance(value, tuple) else [value]
-            assert len(values) == count or name == "cuMemcpyBatchAsync", f"{name} returns {count} values"
+            values = (
+                [None] * count if value is None else value if isinstance(value, tuple) else [value]
+            )
+            assert len(values) == count or name == "cuMemcpyBatchAsync", (
+                f"{name} returns {count} values"
+            )
             return status_code(status), *values[:count]
 
         return function
@@ -94,7 +102,9 @@ def install(set_attribute):
     for name in filter(lambda name: name.startswith("cu") and hasattr(cu, name), dir(Driver)):
         if name in in_cupy:
             set_attribute(
-                cupy.cuda.driver, in_cupy[name], _checked(getattr(cupy.cuda.driver, in_cupy[name]), as_cupy(name))
+                cupy.cuda.driver,
+                in_cupy[name],
+                _checked(getattr(cupy.cuda.driver, in_cupy[name]), as_cupy(name)),
             )
         else:
             set_attribute(cu, name, _checked(getattr(cu, name), as_bindings(name)))

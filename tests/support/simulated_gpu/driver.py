@@ -121,7 +121,10 @@ class Driver(VirtualMemory):
 
     def cuMemHostRegister(self, address, size, flags):
         require(address % 4096 == size % 4096 == 0, "INVALID_VALUE", "not whole pages")
-        overlaps = any(each.start < address + size and address < each.start + each.size for each in self.regions)
+        overlaps = any(
+            each.start < address + size and address < each.start + each.size
+            for each in self.regions
+        )
         require(not overlaps, "HOST_MEMORY_ALREADY_REGISTERED", "registered twice")
         self._publish()
         while (self.directory / "stall-pinning").exists():
@@ -148,7 +151,11 @@ class Driver(VirtualMemory):
 
     def cuIpcGetMemHandle(self, address):
         region = self._region(int(address), 1, self.context)
-        require((region.start, region.kind) == (int(address), "device"), "INVALID_VALUE", "not an allocation's base")
+        require(
+            (region.start, region.kind) == (int(address), "device"),
+            "INVALID_VALUE",
+            "not an allocation's base",
+        )
         return self._export(cu.CUipcMemHandle, region.name)
 
     def cuIpcOpenMemHandle(self, handle, flags):
@@ -179,7 +186,11 @@ class Driver(VirtualMemory):
         stream.work.put(wait)
 
     def cuEventCreate(self, flags):
-        require(flags & 2 or not flags & 4, "INVALID_VALUE", "an interprocess event needs DISABLE_TIMING")
+        require(
+            flags & 2 or not flags & 4,
+            "INVALID_VALUE",
+            "an interprocess event needs DISABLE_TIMING",
+        )
         name = self._new_name("event") if flags & 4 else ""
         counts = np.frombuffer(self._file(name, 16) if name else bytearray(16), np.int64)
         return cu.CUevent(self._keep(Event(self.context, counts, name)))
@@ -203,22 +214,45 @@ class Driver(VirtualMemory):
         return self._export(cu.CUipcEventHandle, name)
 
     def cuIpcOpenEventHandle(self, handle):
-        return cu.CUevent(self._keep(Event(self.context, np.frombuffer(self._import(handle, "event")[1], np.int64))))
+        return cu.CUevent(
+            self._keep(
+                Event(self.context, np.frombuffer(self._import(handle, "event")[1], np.int64))
+            )
+        )
 
     # Copies
 
     def cuMemcpyAsync(self, destination, source, size, stream):
         self._copy(stream, [(int(source), int(destination), size, 1, size, size)])
 
-    def cuMemcpyBatchAsync(self, destinations, sources, sizes, count, attributes, firsts, attribute_count, stream):
-        require(self.cuDriverGetVersion() >= 12080, "NOT_SUPPORTED", "this driver has no batch copy")
+    def cuMemcpyBatchAsync(
+        self, destinations, sources, sizes, count, attributes, firsts, attribute_count, stream
+    ):
+        require(
+            self.cuDriverGetVersion() >= 12080, "NOT_SUPPORTED", "this driver has no batch copy"
+        )
         require(int(stream) > 1, "INVALID_VALUE", "a batch cannot use the legacy stream")
-        require(len(destinations) == len(sources) == len(sizes) == count, "INVALID_VALUE", "lengths differ")
-        require(firsts[0] == 0 and attribute_count == len(attributes) <= count, "INVALID_VALUE", "bad attributes")
-        require(all(int(each.srcAccessOrder) for each in attributes), "INVALID_VALUE", "no srcAccessOrder")
+        require(
+            len(destinations) == len(sources) == len(sizes) == count,
+            "INVALID_VALUE",
+            "lengths differ",
+        )
+        require(
+            firsts[0] == 0 and attribute_count == len(attributes) <= count,
+            "INVALID_VALUE",
+            "bad attributes",
+        )
+        require(
+            all(int(each.srcAccessOrder) for each in attributes),
+            "INVALID_VALUE",
+            "no srcAccessOrder",
+        )
         require(not any(each.flags for each in attributes), "INVALID_VALUE", "unknown flags")
         ends = zip(map(int, sources), map(int, destinations), sizes, strict=True)
-        self._copy(stream, [(source, destination, size, 1, size, size) for source, destination, size in ends])
+        self._copy(
+            stream,
+            [(source, destination, size, 1, size, size) for source, destination, size in ends],
+        )
         return 0
 
     def cuMemcpy2DAsync(self, copy, stream):
@@ -227,10 +261,20 @@ class Driver(VirtualMemory):
             on_host = getattr(copy, f"{side}MemoryType") == cu.CUmemorytype.CU_MEMORYTYPE_HOST
             ends.append(int(getattr(copy, side + ("Host" if on_host else "Device"))))
             require(
-                (self._region(ends[-1], 1, self.context).kind == "pinned") == on_host, "INVALID_VALUE", "wrong type"
+                (self._region(ends[-1], 1, self.context).kind == "pinned") == on_host,
+                "INVALID_VALUE",
+                "wrong type",
             )
-        require(not (copy.srcXInBytes or copy.srcY or copy.dstXInBytes or copy.dstY), "NOT_SUPPORTED", "not simulated")
-        require(all(copy.WidthInBytes <= pitch <= MAX_PITCH for pitch in pitches), "INVALID_VALUE", "a bad pitch")
+        require(
+            not (copy.srcXInBytes or copy.srcY or copy.dstXInBytes or copy.dstY),
+            "NOT_SUPPORTED",
+            "not simulated",
+        )
+        require(
+            all(copy.WidthInBytes <= pitch <= MAX_PITCH for pitch in pitches),
+            "INVALID_VALUE",
+            "a bad pitch",
+        )
         self._copy(stream, [(*ends, copy.WidthInBytes, copy.Height, *pitches)])
 
     def cuModuleLoadData(self, image):
@@ -241,18 +285,34 @@ class Driver(VirtualMemory):
         require(name.encode() in self.objects[module][1], "NOT_FOUND", "no such kernel")
         return self._keep((self.context, _kernel_on_cpu(self.directory)))
 
-    def cuLaunchKernel(self, function, x, y, z, threads, threads_y, threads_z, shared, stream, parameters, extra):
+    def cuLaunchKernel(
+        self, function, x, y, z, threads, threads_y, threads_z, shared, stream, parameters, extra
+    ):
         from kvd.devices.cuda.kernel import KERNEL_RECTANGLES as BATCH
 
         context, library = self.objects[function]
         require(context is self.context, "INVALID_HANDLE", "a kernel of another context")
-        shape_fits = 0 < x <= BATCH and 0 < y < 65536 and threads <= 1024 and z == threads_y == threads_z == 1
+        shape_fits = (
+            0 < x <= BATCH
+            and 0 < y < 65536
+            and threads <= 1024
+            and z == threads_y == threads_z == 1
+        )
         require(shape_fits and BATCH * 48 <= 4096, "INVALID_VALUE", "a bad launch")
         batch = ctypes.string_at(ctypes.c_void_p.from_address(parameters).value, BATCH * 48)
         rectangles = np.frombuffer(batch, np.int64).reshape(-1, 6)[:x].tolist()
-        if self.reservations:  # unlike a 2D copy, a kernel touches only the rows, and so may step over gaps
+        if (
+            self.reservations
+        ):  # unlike a 2D copy, a kernel touches only the rows, and so may step over gaps
             rectangles = [
-                (source + row * source_pitch, destination + row * destination_pitch, width, 1, width, width)
+                (
+                    source + row * source_pitch,
+                    destination + row * destination_pitch,
+                    width,
+                    1,
+                    width,
+                    width,
+                )
                 for source, destination, width, rows, source_pitch, destination_pitch in rectangles
                 for row in range(rows)
             ]
@@ -272,5 +332,10 @@ def _kernel_on_cpu(directory):
         "-fPIC",
         f"-DBATCH={KERNEL_RECTANGLES}",
     ]
-    subprocess.run(["g++", *flags, "-xc++", "-", "-o", library], input=_KERNEL_ON_CPU % SOURCE, text=True, check=True)
+    subprocess.run(
+        ["g++", *flags, "-xc++", "-", "-o", library],
+        input=_KERNEL_ON_CPU % SOURCE,
+        text=True,
+        check=True,
+    )
     return ctypes.CDLL(str(library))

@@ -83,7 +83,9 @@ class Stream:
 class Machine:
     def __init__(self):
         self.directory = Path(os.environ["SIMULATED_GPU"])
-        self.devices = [int(each) for each in os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",") if each]
+        self.devices = [
+            int(each) for each in os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",") if each
+        ]
         self.initialized = False
         self.lock = threading.RLock()
         self.calls = Counter()
@@ -107,7 +109,10 @@ class Machine:
                 self.report(error, name)
             return error.args[0], None
         finally:
-            if re.match("cuDevicePrimaryCtx|cuIpc|cuMemHost|cuMemSetAccess|cuMemUnmap|cuMemcpy|cuLaunch", name):
+            if re.match(
+                "cuDevicePrimaryCtx|cuIpc|cuMemHost|cuMemSetAccess|cuMemUnmap|cuMemcpy|cuLaunch",
+                name,
+            ):
                 self._publish()
 
     def report(self, error, name="a stream"):
@@ -131,7 +136,11 @@ class Machine:
 
     @property
     def context(self):
-        require(self.stack and self.stack[-1].alive, "INVALID_CONTEXT", "this thread has no live context")
+        require(
+            self.stack and self.stack[-1].alive,
+            "INVALID_CONTEXT",
+            "this thread has no live context",
+        )
         if self.stack[-1].sticky:
             raise Refused(self.stack[-1].sticky)
         return self.stack[-1]
@@ -143,7 +152,9 @@ class Machine:
     def _own(self, handle, kind):
         value = self.objects.get(int(handle))
         require(isinstance(value, kind), "INVALID_HANDLE", f"not a live {kind.__name__}")
-        require(value.context is self.context, "INVALID_HANDLE", f"a {kind.__name__} of another context")
+        require(
+            value.context is self.context, "INVALID_HANDLE", f"a {kind.__name__} of another context"
+        )
         return value
 
     def _stream(self, handle):
@@ -159,9 +170,15 @@ class Machine:
             if each.start <= address < each.start + each.size:
                 beyond = address + size - (each.start + each.size)
                 if beyond > 0:  # only adjacent VMM allocations count as one memory
-                    continues = each.is_vmm and self._region(each.start + each.size, beyond, context).is_vmm
+                    continues = (
+                        each.is_vmm and self._region(each.start + each.size, beyond, context).is_vmm
+                    )
                     require(continues, "INVALID_VALUE", "a copy leaves its registration")
-                require(each.context is context or each.portable, "INVALID_VALUE", "memory of another context")
+                require(
+                    each.context is context or each.portable,
+                    "INVALID_VALUE",
+                    "memory of another context",
+                )
                 return each
         raise Violation("INVALID_VALUE", "memory that is unpinned, closed or unknown")
 
@@ -174,7 +191,11 @@ class Machine:
         found = [each for each in self.regions if (each.start, each.kind) == (int(address), kind)]
         if not found and kind == "pinned":
             raise Refused("HOST_MEMORY_NOT_REGISTERED")
-        require(found and found[0].context is self.context, "INVALID_VALUE", f"not {kind} in this context")
+        require(
+            found and found[0].context is self.context,
+            "INVALID_VALUE",
+            f"not {kind} in this context",
+        )
         self.regions.remove(found[0])
 
     def _file(self, name, size=None):
@@ -194,7 +215,11 @@ class Machine:
         name = ctypes.string_at(handle.getPtr(), 64).rstrip(b"\0").decode("latin-1")
         if not re.fullmatch(rf"{kind}-\d+-\d+", name) or not (self.directory / name).exists():
             raise Refused("INVALID_HANDLE")
-        require(int(name.split("-")[1]) != os.getpid(), "INVALID_CONTEXT", "a handle of this very process")
+        require(
+            int(name.split("-")[1]) != os.getpid(),
+            "INVALID_CONTEXT",
+            "a handle of this very process",
+        )
         return name, self._file(name)
 
     def _enqueue(self, stream, rectangles, copy):
@@ -204,7 +229,10 @@ class Machine:
         def check():
             for source, destination, width, rows, source_pitch, destination_pitch in rectangles:
                 ends = [(source, source_pitch), (destination, destination_pitch)]
-                kinds = [self._region(start, (rows - 1) * pitch + width, stream.context).kind for start, pitch in ends]
+                kinds = [
+                    self._region(start, (rows - 1) * pitch + width, stream.context).kind
+                    for start, pitch in ends
+                ]
                 require(kinds.count("pinned") == 1, "INVALID_VALUE", "not between host and device")
 
         def run():
@@ -217,8 +245,12 @@ class Machine:
 
     def _copy(self, stream, rectangles):
         def copy():
-            for source, destination, width, rows, source_pitch, destination_pitch in reversed(rectangles):
+            for source, destination, width, rows, source_pitch, destination_pitch in reversed(
+                rectangles
+            ):
                 for row in range(rows):
-                    ctypes.memmove(destination + row * destination_pitch, source + row * source_pitch, width)
+                    ctypes.memmove(
+                        destination + row * destination_pitch, source + row * source_pitch, width
+                    )
 
         self._enqueue(stream, rectangles, copy)

@@ -24,7 +24,15 @@ _SIGNATURES = {
     ("cuLaunchKernel", 12000): [c_uint64, *[c_uint] * 7, c_uint64, c_void_p, c_void_p],
     ("cuMemcpy2DAsync", 12000): [c_void_p, c_uint64],
     ("cuMemcpyAsync", 12000): [c_uint64] * 4,
-    ("cuMemcpyBatchAsync", 12080): [*[_ARRAY] * 3, c_size_t, c_void_p, _ARRAY, c_size_t, _ARRAY, c_uint64],
+    ("cuMemcpyBatchAsync", 12080): [
+        *[_ARRAY] * 3,
+        c_size_t,
+        c_void_p,
+        _ARRAY,
+        c_size_t,
+        _ARRAY,
+        c_uint64,
+    ],
     ("cuStreamSynchronize", 12000): [c_uint64],
 }
 
@@ -57,14 +65,18 @@ class EntryPoints:
         return status_code(status).value
 
     def _cuIpcOpenEventHandle(self, result, handle):
-        status, event = self._driver.invoke("cuIpcOpenEventHandle", cu.CUipcEventHandle(ctypes.addressof(handle)))
+        status, event = self._driver.invoke(
+            "cuIpcOpenEventHandle", cu.CUipcEventHandle(ctypes.addressof(handle))
+        )
         result[0] = int(event or 0)
         return status
 
     def _cuMemcpy2DAsync(self, copy, stream):
         return self._driver.invoke("cuMemcpy2DAsync", cu.CUDA_MEMCPY2D(copy), stream)[0]
 
-    def _cuMemcpyBatchAsync(self, destinations, sources, sizes, count, attributes, firsts, kinds, failed, stream):
+    def _cuMemcpyBatchAsync(
+        self, destinations, sources, sizes, count, attributes, firsts, kinds, failed, stream
+    ):
         assert failed and kinds == 1
         copies = destinations[:count], sources[:count], sizes[:count], count
         described = [cu.CUmemcpyAttributes(attributes)], firsts[:kinds], kinds

@@ -44,7 +44,11 @@ class VirtualMemory(Machine):
     def cuMemAddressFree(self, address, size):
         address = int(address)
         require(self.reservations.get(address) == size, "INVALID_VALUE", "not a whole reservation")
-        require(not any(address <= start < address + size for start in self._mapped), "INVALID_VALUE", "still mapped")
+        require(
+            not any(address <= start < address + size for start in self._mapped),
+            "INVALID_VALUE",
+            "still mapped",
+        )
         del self.reservations[address]
         _libc.munmap(address, size)
 
@@ -62,7 +66,11 @@ class VirtualMemory(Machine):
         raise Refused("INVALID_VALUE")
 
     def cuMemRelease(self, handle):
-        require(isinstance(self.objects.get(int(handle)), Physical), "INVALID_VALUE", "not a live allocation")
+        require(
+            isinstance(self.objects.get(int(handle)), Physical),
+            "INVALID_VALUE",
+            "not a live allocation",
+        )
         self._let_go(self.objects.pop(int(handle)))
 
     def cuMemExportToShareableHandle(self, handle, kind, flags):
@@ -74,16 +82,34 @@ class VirtualMemory(Machine):
     def cuMemImportFromShareableHandle(self, fd, kind):
         if kind != _BY_DESCRIPTOR or "simulated GPU" not in os.readlink(f"/proc/self/fd/{fd}"):
             raise Refused("INVALID_VALUE")
-        return self._handle(Physical(os.dup(fd), os.fstat(fd).st_size, is_exportable=True, is_imported=True))
+        return self._handle(
+            Physical(os.dup(fd), os.fstat(fd).st_size, is_exportable=True, is_imported=True)
+        )
 
     def cuMemMap(self, address, size, offset, handle, flags):
         address, physical = int(address), self.objects[int(handle)]
         if size != physical.size:
             raise Refused("NOT_SUPPORTED")
-        inside = any(start <= address <= start + length - size for start, length in self.reservations.items())
-        overlaps = any(start < address + size and address < start + each.size for start, each in self._mapped.items())
-        require(inside and not overlaps and offset == flags == 0, "INVALID_VALUE", "not a free, reserved range")
-        _libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, physical.fd, 0)
+        inside = any(
+            start <= address <= start + length - size for start, length in self.reservations.items()
+        )
+        overlaps = any(
+            start < address + size and address < start + each.size
+            for start, each in self._mapped.items()
+        )
+        require(
+            inside and not overlaps and offset == flags == 0,
+            "INVALID_VALUE",
+            "not a free, reserved range",
+        )
+        _libc.mmap(
+            address,
+            size,
+            mmap.PROT_READ | mmap.PROT_WRITE,
+            mmap.MAP_SHARED | _MAP_FIXED,
+            physical.fd,
+            0,
+        )
         physical.references += 1
         self._mapped[address] = physical
 
@@ -91,7 +117,12 @@ class VirtualMemory(Machine):
         """Only from now on can the GPU copy to and from the range."""
         (access,) = accesses
         wanted = (access.location.type.name, access.location.id, access.flags.name, count)
-        allowed = ("CU_MEM_LOCATION_TYPE_DEVICE", self.context.device, "CU_MEM_ACCESS_FLAGS_PROT_READWRITE", 1)
+        allowed = (
+            "CU_MEM_LOCATION_TYPE_DEVICE",
+            self.context.device,
+            "CU_MEM_ACCESS_FLAGS_PROT_READWRITE",
+            1,
+        )
         require(wanted == allowed, "INVALID_VALUE", "not read and write access for this GPU")
         start = int(address)
         while start < int(address) + size:
@@ -103,7 +134,11 @@ class VirtualMemory(Machine):
 
     def cuMemUnmap(self, address, size):
         address = int(address)
-        require(address in self._mapped and self._mapped[address].size == size, "INVALID_VALUE", "not one mapping")
+        require(
+            address in self._mapped and self._mapped[address].size == size,
+            "INVALID_VALUE",
+            "not one mapping",
+        )
         self.regions = [region for region in self.regions if region.start != address]
         _libc.mmap(address, size, 0, _UNBACKED | _MAP_FIXED, -1, 0)
         self._let_go(self._mapped.pop(address))
