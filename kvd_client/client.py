@@ -1,4 +1,15 @@
-"""The public client: attach memory, then store, look up and load blocks."""
+"""The public client: attach memory, then store, look up and load blocks.
+
+A `Client` outlives daemons. It has one `Connection` at a time. When that has ended, the next call
+dials again and attaches every `Cache` to the new daemon. There is no background thread, so all of
+this happens in `Client._connect`, which every request passes through.
+
+What must stay true:
+
+- A call that returns a future never waits for the daemon. Trouble with the daemon fails the future.
+- Exported memory is closed only when the daemon has let go of it.
+- A copy's fence is recorded and its request is sent under one lock.
+"""
 
 import itertools
 import os
@@ -31,7 +42,8 @@ from .paths import default_run_dir
 F = TypeVar("F", bound=Future[Any])
 
 _NO_DAEMON = (AttachFailed, Overloaded, Unavailable, VersionMismatch, Timeout)
-_RETRY_AFTER_REFUSAL, _LONGEST_BACK_OFF = 1.0, 300.0
+_RETRY_AFTER_REFUSAL = 1.0  # seconds
+_LONGEST_BACK_OFF = 300.0
 
 
 class Client:
@@ -58,7 +70,7 @@ class Client:
         self._lock = threading.RLock()
         self._closed = False
         self._connection: Connection | None = None
-        self._dialled = 0.0
+        self._dialled_at = 0.0
         self._attachment_ids = itertools.count(1)
         self._caches: list[Cache] = []
         self._description: wire.Describe | None = None
@@ -80,7 +92,7 @@ class Client:
 
     @property
     def wants_tokens(self) -> bool:
-        """Whether the daemon, at its last word, had a use for the tokens of stored blocks."""
+        """Whether the daemon last said that it has a use for the tokens of stored blocks."""
         return bool(self._connection and self._connection.wants_tokens)
 
     def attach(
@@ -95,16 +107,18 @@ class Client:
         wait: bool = True,
         replaces: str = "",
     ) -> "Cache":
-        """Lets the daemon copy to and from `memory`: a `SharedMemory`, a contiguous CUDA tensor or `VmmTensors`.
+        """Lets the daemon copy to and from `memory`.
 
-        Several layouts make one entry of several segments. `namespace` must change with everything
-        that changes the bytes of a block; each `group` in it has entries of its own. `label` and
-        `identity` are for people. Without `wait`, the outcome is in `Cache.attached`.
+        The memory is a `SharedMemory`, a contiguous CUDA tensor or `VmmTensors`. Several layouts
+        make one entry of several segments. `namespace` must change with everything that changes the
+        bytes of a block; each `group` in it has entries of its own. `label` and `identity` are for
+        people. Without `wait`, the outcome is in `Cache.attached`.
 
-        `replaces` is the namespace of this client's earlier weights. When that one has been detached and no
-        other client has it, its entries are the first to be evicted.
+        `replaces` is the namespace of this client's earlier weights. When that one has been
+        detached and no other client has it, its entries are the first to be evicted.
         """
-        layouts, number = as_segments(layout), next(self._attachment_ids)
+        layouts = as_segments(layout)
+        number = next(self._attachment_ids)
         request = partial(
             wire.Attach,
             name=namespace,
@@ -140,7 +154,10 @@ class Client:
         refusal: str | None = None,
         caveat: str | None = None,
     ) -> None:
-        """Sets what `kvd status` says of this client's engine, in this daemon and in later ones. Never blocks."""
+        """Sets what `kvd status` says of this client's engine, in later daemons too.
+
+        It never blocks.
+        """
         with self._lock:
             self._description = wire.Describe(
                 _sentence(label),
@@ -159,7 +176,10 @@ class Client:
         return self._send(wire.Lookup(future.id, list(groups), readers), future)
 
     def issue(self, ticket: str, groups: Sequence[wire.Want]) -> Future[wire.Issued]:
-        """Pins the groups' blocks under a ticket from `tickets.make`, and keeps slots for those yet to be stored."""
+        """Pins the groups' blocks under a ticket from `tickets.make`.
+
+        The daemon keeps slots for the blocks that have yet to be stored.
+        """
         future: Future[wire.Issued] = Future(lambda issued, _: issued)
         return self._send(wire.Issue(ticket, list(groups)), future)
 
@@ -226,10 +246,12 @@ class Client:
         return PendingHit(groups[0].namespace.block_tokens if groups else 1, self._tell)
 
     def _connect(self) -> Connection:
+        """Returns the live connection, or dials a new one. It does not wait for a greeting."""
         with self._lock:
             if self._closed:
                 raise KvdError("the client is closed")
-            if connection := self._connection:
+            connection = self._connection
+            if connection:
                 connection.read()
                 if not connection.error:
                     for cache in self._caches:
@@ -237,9 +259,9 @@ class Client:
                     self._send_description(connection)
                     return connection
                 refused = isinstance(connection.error, VersionMismatch | Overloaded)
-                if refused and time.monotonic() < self._dialled + _RETRY_AFTER_REFUSAL:
+                if refused and time.monotonic() < self._dialled_at + _RETRY_AFTER_REFUSAL:
                     raise copy(connection.error)
-            self._dialled = time.monotonic()
+            self._dialled_at = time.monotonic()
             self._connection = Connection(
                 self._run_dir or default_run_dir().absolute(), self._operator
             )
@@ -248,7 +270,7 @@ class Client:
             return self._connection
 
     def _send_description(self, connection: Connection) -> None:
-        """Once the daemon has said which protocol it speaks."""
+        """Sends it once to each daemon, after that has said which protocol it speaks."""
         if self._description and connection.boot and self._described_to is not connection:
             self._described_to = connection
             if connection.version >= wire.DESCRIBE_VERSION:
@@ -266,7 +288,7 @@ class Client:
 
 
 def _sentence(text: str) -> str:
-    """A path or a user's text may be too long, or not be valid Unicode."""
+    """Fits a path or a user's text for the wire. It may be too long, or not be valid Unicode."""
     return text.encode(errors="backslashreplace").decode()[: wire.MAX_SENTENCE]
 
 
@@ -291,7 +313,8 @@ class Cache:
         self._request = request
         self._export = export
         self._is_suspended = False
-        self._next_try, self._back_off = 0.0, _RETRY_AFTER_REFUSAL
+        self._next_try = 0.0
+        self._back_off = _RETRY_AFTER_REFUSAL
 
     def store(
         self,
@@ -307,20 +330,40 @@ class Cache:
         extra_keys: list[Any] | None = None,
         about: wire.About | None = None,
     ) -> Future[wire.Stored]:
-        """`parent` is the hash before `hashes[0]`: give it, and the prefix is evicted tail first.
+        """Copies blocks into the daemon.
 
-        With `boot`, any other daemon refuses the store. Blocks of a group with a window are not `chained`.
-        Of `n` ranks with the same bytes, each gives its `turn` as `(number, n)` and copies every n-th block.
-        Blocks that come with `tokens` are announced in KV events, with `extra_keys` and `about`.
+        `parent` is the hash before `hashes[0]`. If it is given, the prefix is evicted tail first.
+        Blocks of a group with a window are not `chained`. With `boot`, any other daemon refuses the
+        store. Blocks that come with `tokens` are announced in KV events, with `extra_keys` and
+        `about`.
+
+        Ranks with the same bytes can divide the copying. Each gives `turn` as its replica rank and
+        the number of replicas, `n`, and then copies every n-th block.
         """
+        replica_rank, replicas = turn
+        hashes = list(hashes)
+        block_ids = list(block_ids)
         token_ids = None if tokens is None else list(tokens)
-        request = partial(
-            wire.Store, self._number, boot, list(hashes), list(block_ids), parent, salt, token_ids
-        )
+
+        def request(fence: bytes | None) -> wire.Store:
+            return wire.Store(
+                self._number,
+                boot,
+                hashes,
+                block_ids,
+                parent,
+                salt,
+                token_ids,
+                fence,
+                chained,
+                replica_rank,
+                replicas,
+                extra_keys,
+                about or wire.About(),
+            )
+
         future: Future[wire.Stored] = Future(lambda stored, _: stored)
-        return self._copy(
-            lambda fence: request(fence, chained, *turn, extra_keys, about or wire.About()), future
-        )
+        return self._copy(request, future)
 
     def lookup(self, hashes: Sequence[bytes], *, salt: bytes = b"", readers: int = 1) -> PendingHit:
         return self._client.lookup(
@@ -337,9 +380,9 @@ class Cache:
         )
 
     def suspend(self) -> Future[None]:
-        """Detaches until `resume`. When the future is done, the memory's pages may be freed or replaced.
+        """Detaches until `resume`. Copies under way are cancelled, and new ones fail.
 
-        Copies under way are cancelled, and new ones fail.
+        When the future is done, the memory's pages may be freed or replaced.
         """
         with self._client._lock:
             self._is_suspended = True
@@ -348,7 +391,7 @@ class Cache:
             return self._client._tell(wire.Detach(self._number, returning=True))
 
     def resume(self) -> None:
-        """Attaches the pages that lie at the memory's addresses now. The outcome is in `attached`."""
+        """Attaches the pages now at the memory's addresses. The outcome is in `attached`."""
         with self._client._lock:
             if not self._is_suspended:
                 return
@@ -374,18 +417,18 @@ class Cache:
 
     def _copy(self, request: Callable[[bytes | None], wire.Request], future: F) -> F:
         try:
-            with (
-                self._client._lock
-            ):  # or another thread could take the fence before its job is sent
+            # Without the lock, another thread could take the fence before its job is sent.
+            with self._client._lock:
                 connection = self._client._connect()
-                if error := self.attached._error:
-                    raise copy(error)
+                if self.attached._error:
+                    raise copy(self.attached._error)
                 connection.send(request(self._export.fence(future)), future)
         except KvdError as error:
             future._fail(error)
         return future
 
     def _retry(self, connection: Connection) -> None:
+        """Repeats an attach that has failed, at growing intervals."""
         if self.attached._error and not self._is_suspended and time.monotonic() > self._next_try:
             self._back_off = min(2 * self._back_off, _LONGEST_BACK_OFF)
             self._attach(connection)

@@ -1,4 +1,20 @@
-"""One session with one daemon. Once it has ended, it stays ended."""
+"""One session with one daemon.
+
+A session has two sockets. Requests go over ZMQ. The control socket (`lifeline.sock`) is a plain
+Unix socket, which carries the greeting and the attaches with their file descriptors. Unlike ZMQ it
+never reconnects, so its end tells each side that the other has gone.
+
+No thread reads the replies. Whoever waits for a future calls `pump`, which delivers every reply
+that has come.
+
+What must stay true:
+
+- Once a session has ended, it stays ended.
+- A pending copy fails with `Unavailable` only when it can no longer touch the client's memory. That
+  is at the end of the control socket, or after a grace period if the daemon crashed with copies
+  queued on a GPU.
+- Only `pump` and `close` wait for the daemon, and only until their deadline.
+"""
 
 import functools
 import itertools
@@ -23,38 +39,40 @@ from .futures import Future, ignore
 
 # ZMQ's descriptor signals an edge, which a call on another thread can consume.
 _LONGEST_SLEEP = 0.01
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_POLL_RESOLUTION = 0.001  # `poll` counts in whole milliseconds.
+_SHORT_SLEEP = 0.00005
+_EVENTS = int(zmq.EVENTS)
+_POLLIN = int(zmq.POLLIN)
 _replies: Decoder[tuple[int, int, wire.Reply]] = Decoder(tuple[int, int, wire.Reply])
-_lifelines: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_control_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
-def _drop_inherited_lifelines() -> None:
-    """Or a forked child would hide its parent's death, and the daemon would keep the parent's memory."""
-    for lifeline in _lifelines:
-        lifeline.close()
+def _close_inherited_control_sockets() -> None:
+    """A forked child must not hide its parent's death, or the daemon would keep its memory."""
+    for control_socket in _control_sockets:
+        control_socket.close()
 
 
-os.register_at_fork(after_in_child=_drop_inherited_lifelines)
+os.register_at_fork(after_in_child=_close_inherited_control_sockets)
 
 
 @functools.cache
 def _context(_pid: int) -> zmq.Context[Any]:
-    """One a process, for good: a context that is garbage-collected together with its socket hangs."""
+    """Each process keeps one for good. One that is garbage-collected with its socket hangs."""
     return zmq.Context()
 
 
 class Connection:
-    """Nothing here blocks on the daemon except `pump` and `close`, and those only until their deadline."""
-
     def __init__(self, run_dir: Path, operator: bool) -> None:
         self.run_dir = run_dir
         self.boot: int | None = None
         self.wants_tokens = False
         self.error: KvdError | None = None
-        self.afterlife = 0.0  # how long copies may outlast a daemon that went without a goodbye
+        # The grace period after a crash: how long copies may outlast a daemon that said no goodbye.
+        self.afterlife = 0.0
         self._copies_end = 0.0
-        self._lifeline = _dial(run_dir)
-        _lifelines.add(self._lifeline)
+        self._control_socket = _dial(run_dir)
+        _control_sockets.add(self._control_socket)
         self._lock = threading.RLock()
         self._encoder = Encoder()
         self._ids = itertools.count(1)
@@ -65,11 +83,13 @@ class Connection:
         session = b"s" + os.urandom(15)  # a routing id must not start with a zero byte
         self._socket = _context(os.getpid()).socket(zmq.DEALER)
         self._socket.routing_id = session
-        self._socket.linger = self._socket.sndhwm = self._socket.rcvhwm = 0
+        self._socket.linger = 0
+        self._socket.sndhwm = 0
+        self._socket.rcvhwm = 0
         self._socket.connect(f"ipc://{run_dir / paths.REQUESTS}")
-        self._fds = (self._lifeline.fileno(), self._socket.fileno())
-        self._lifeline_poller = select.poll()
-        self._lifeline_poller.register(self._lifeline, select.POLLIN)
+        self._fds = (self._control_socket.fileno(), self._socket.fileno())
+        self._control_poller = select.poll()
+        self._control_poller.register(self._control_socket, select.POLLIN)
 
         self.greeting = Future(ignore)
         self.send_on_lifeline(
@@ -78,7 +98,8 @@ class Connection:
 
     def send(self, request: wire.Request, future: Future[Any]) -> None:
         with self._lock:
-            data = self._encoder.encode((request_id := next(self._ids), request))
+            request_id = next(self._ids)
+            data = self._encoder.encode((request_id, request))
             self._expect(request_id, future)
             self._socket.send(data, copy=True)
 
@@ -89,21 +110,23 @@ class Connection:
         fds: Sequence[int] = (),
         since: int = 0,
     ) -> None:
-        """`since` is the first protocol version that has this request."""
+        """Sends on the control socket. `since` is the first protocol version with this request."""
         with self._lock:
-            data = self._encoder.encode((request_id := next(self._ids), request))
+            request_id = next(self._ids)
+            data = self._encoder.encode((request_id, request))
             self._expect(request_id, future)
             self._needed_versions[request_id] = since
             try:
-                socket.send_fds(self._lifeline, [data], fds, socket.MSG_NOSIGNAL)
+                socket.send_fds(self._control_socket, [data], fds, socket.MSG_NOSIGNAL)
             except OSError as error:
-                # Only the lifeline's end proves that copies have ended, so other requests live on.
+                # Other requests live on, since only the socket's end proves that copies have ended.
                 del self._pending[request_id]
                 future._fail(
                     Unavailable(f"cannot write to the kvd daemon at {self.run_dir}: {error}")
                 )
 
     def pump(self, finished: Callable[[], bool], deadline: float) -> None:
+        """Delivers replies until `finished` is true or the deadline has passed."""
         poller = select.poll()
         for fd in self._fds:
             poller.register(fd, select.POLLIN)
@@ -114,8 +137,8 @@ class Connection:
                 return
             if self.error:
                 time.sleep(min(left, _LONGEST_SLEEP))
-            elif left < 0.001:  # poll counts in whole milliseconds
-                time.sleep(min(left, 0.00005))
+            elif left < _POLL_RESOLUTION:
+                time.sleep(min(left, _SHORT_SLEEP))
             else:
                 poller.poll(int(min(left, _LONGEST_SLEEP) * 1000))
 
@@ -124,16 +147,19 @@ class Connection:
             if not self.error:
                 while cast(int, self._socket.get(_EVENTS)) & _POLLIN:
                     self._deliver(self._socket.recv())
-                self._read_lifeline()
+                self._read_control_socket()
             if self.error and time.monotonic() >= self._copies_end:
                 while self._pending:
-                    self._pending.popitem()[1]._fail(self.error)
+                    _, future = self._pending.popitem()
+                    future._fail(self.error)
 
     def close(self, timeout: float) -> bool:
-        """Waits for the daemon to hang up in turn, which it does when its copies have ended. False if it has not."""
+        """Hangs up, and returns whether the daemon has too, as it does when its copies end."""
         with self._lock, suppress(OSError):
-            self._lifeline.shutdown(socket.SHUT_WR)
-        deadline = time.monotonic() + (timeout if self.boot or len(self._pending) > 1 else 0)
+            self._control_socket.shutdown(socket.SHUT_WR)
+        # A daemon that has been sent only the greeting, and has not answered it, has no memory.
+        may_have_memory = bool(self.boot) or len(self._pending) > 1
+        deadline = time.monotonic() + (timeout if may_have_memory else 0)
         self.pump(lambda: self.error is not None and not self._pending, deadline)
         with self._lock:
             hung_up = self.error is not None
@@ -148,29 +174,30 @@ class Connection:
         self._pending[request_id] = future
         future._pump = self.pump
 
-    def _read_lifeline(self) -> None:
-        while not self.error and self._lifeline_poller.poll(0):
+    def _read_control_socket(self) -> None:
+        while not self.error and self._control_poller.poll(0):
             try:
-                data = self._lifeline.recv(wire.MAX_LIFELINE_MESSAGE)
+                data = self._control_socket.recv(wire.MAX_LIFELINE_MESSAGE)
             except ConnectionError:
-                continue  # reported once, ahead of the daemon's last words
+                continue  # This is reported once, ahead of the daemon's last messages.
             if data:
-                self._deliver_from_lifeline(data)
+                self._deliver_from_control_socket(data)
             else:
                 self._end(Unavailable(f"the kvd daemon at {self.run_dir} has gone away"))
                 self._copies_end = time.monotonic() + self.afterlife
 
-    def _deliver_from_lifeline(self, data: bytes) -> None:
+    def _deliver_from_control_socket(self, data: bytes) -> None:
         self.boot = self._deliver(data) or self.boot
-        if refusal := self.greeting._error:
-            self._end(refusal)
+        if self.greeting._error:
+            self._end(self.greeting._error)
 
     def _deliver(self, data: bytes) -> int | None:
         """Returns the boot id in the reply."""
         try:
             request_id, boot, body = _replies.decode(data)
         except BadRequest:
-            return None  # its request runs into the caller's deadline, as if the daemon were silent
+            # Its request runs into the caller's deadline, as if the daemon were silent.
+            return None
         if isinstance(body, wire.Welcome | wire.Found):
             self.wants_tokens = body.wants_tokens
         if isinstance(body, wire.Welcome):
@@ -178,35 +205,43 @@ class Connection:
         needed_version = self._needed_versions.pop(request_id, 0)
         if isinstance(body, wire.Goodbye):
             self.afterlife = 0
-        elif future := self._pending.pop(request_id, None):
-            if isinstance(body, wire.Refused) and needed_version > self.version:
-                speaks = f"this memory needs protocol {needed_version}, but the daemon speaks {self.version}"
-                future._fail(VersionMismatch(f"{speaks}; upgrade the daemon"))
-            elif isinstance(body, wire.Refused):
-                future._fail(from_code(body.code, body.message))
-            else:
-                future._resolve(body, boot)
+            return boot
+        future = self._pending.pop(request_id, None)
+        if future is None:
+            return boot
+        if not isinstance(body, wire.Refused):
+            future._resolve(body, boot)
+        elif needed_version > self.version:
+            future._fail(
+                VersionMismatch(
+                    f"this memory needs protocol {needed_version}, "
+                    f"but the daemon speaks {self.version}; upgrade the daemon"
+                )
+            )
+        else:
+            future._fail(from_code(body.code, body.message))
         return boot
 
     def _end(self, error: KvdError) -> None:
         self.error = self.error or error
         self.boot = None
         self._socket.close()
-        self._lifeline.close()
+        self._control_socket.close()
 
 
 def _dial(run_dir: Path) -> socket.socket:
-    lifeline = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+    control_socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
     try:
-        lifeline.connect(str(run_dir / paths.LIFELINE))
+        control_socket.connect(str(run_dir / paths.LIFELINE))
     except OSError as error:
-        lifeline.close()
-        fix = (
-            "run as the daemon's user or in its group"
-            if isinstance(error, PermissionError)
-            else "start one with `kvd serve`, or give the run directory that it uses"
-        )
+        control_socket.close()
+        if isinstance(error, PermissionError):
+            fix = "run as the daemon's user or in its group"
+        elif isinstance(error, BlockingIOError):
+            fix = "too many clients wait for it, so try again"
+        else:
+            fix = "start one with `kvd serve`, or give the run directory that it uses"
         raise Unavailable(
             f"no kvd daemon answers at {run_dir} ({error.strerror or error}); {fix}"
         ) from None
-    return lifeline
+    return control_socket

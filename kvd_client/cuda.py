@@ -3,6 +3,15 @@
 Memory from cudaMalloc travels as a raw IPC handle. torch's own `_share_cuda_` is no use for that:
 it leaks a counter unless another torch opens the handle. Memory from the driver's virtual memory
 management (VMM) has no such handle, and travels as a file descriptor for each allocation.
+
+The daemon copies on a stream of its own. So before each copy the client records an event, the
+fence, on the engine's stream, and the daemon waits for that event.
+
+What must stay true:
+
+- A fence is recorded again only when the daemon has answered the job that it last fenced.
+- Exported tensors stay referenced, since freeing memory that the daemon has open is undefined.
+- No VMM handle or descriptor is kept between attaches, since it would keep freed memory allocated.
 """
 
 import math
@@ -28,6 +37,10 @@ class _Fence:
     handle: bytes
     job: Future[Any] | None = None
 
+    @property
+    def is_free(self) -> bool:
+        return self.job is None or self.job._ended()
+
 
 class _Place(NamedTuple):
     address: int
@@ -36,7 +49,8 @@ class _Place(NamedTuple):
 
 
 class _GpuExport:
-    # The daemon queues about 128 MiB a direction on a GPU, which take milliseconds.
+    # The grace period after a crash, in seconds. The daemon queues about 128 MiB in each direction
+    # on a GPU, and those take only milliseconds.
     afterlife = 2.0
 
     def __init__(self, context: object, stream: Callable[[], int]) -> None:
@@ -52,14 +66,10 @@ class _GpuExport:
             ) from None
 
     def fence(self, job: Future[Any]) -> bytes:
-        """An event is recorded again only when the daemon has answered the job that it last fenced."""
+        """Records an event for the job on the current stream, and returns its handle."""
         try:
             with current(self._context):
-                fence = next(
-                    (each for each in self._fences if not each.job or each.job._ended()), None
-                )
-                if not fence:
-                    self._fences.append(fence := _new_fence())
+                fence = self._free_fence()
                 call("cuEventRecord", fence.event, self._stream())
         except CudaError as error:
             raise TransferFailed(f"cannot record a fence ({error})") from None
@@ -71,8 +81,15 @@ class _GpuExport:
             while self._fences:
                 call("cuEventDestroy", self._fences.pop().event)
 
+    def _free_fence(self) -> _Fence:
+        for fence in self._fences:
+            if fence.is_free:
+                return fence
+        self._fences.append(_new_fence())
+        return self._fences[-1]
+
     def _about_engine(self) -> dict[str, Any]:
-        """What both kinds of message say."""
+        """The fields that the messages for both kinds of memory have."""
         free = 0
         with suppress(CudaError), current(self._context):
             free, _ = call("cuMemGetInfo")
@@ -88,8 +105,10 @@ class _GpuExport:
 
 class CudaExport(_GpuExport):
     def __init__(self, tensor: Any) -> None:
-        self._tensor = tensor  # freeing memory that the daemon has open is undefined behaviour
-        address, self._nbytes, stream = _locate(tensor)
+        self._tensor = tensor  # This reference keeps the memory allocated.
+        place = _locate(tensor)
+        address = place.address
+        self._nbytes = place.nbytes
         try:
             context = call(
                 "cuPointerGetAttribute",
@@ -101,17 +120,17 @@ class CudaExport(_GpuExport):
                 self._handle = handle_bytes(call("cuIpcGetMemHandle", base))
         except CudaError as error:
             raise Unsupported(
-                f"this GPU memory cannot be exported ({error}). CUDA IPC takes only memory from cudaMalloc: remove "
-                "expandable_segments and backend:cudaMallocAsync from PYTORCH_ALLOC_CONF and "
-                "PYTORCH_CUDA_ALLOC_CONF, or add --enable-cumem-allocator and set the connector's option "
-                '"gpu_export" to "fd"'
+                f"this GPU memory cannot be exported ({error}). CUDA IPC takes only memory from "
+                "cudaMalloc: remove expandable_segments and backend:cudaMallocAsync from "
+                "PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF, or add --enable-cumem-allocator "
+                'and set the connector\'s option "gpu_export" to "fd"'
             ) from None
         self._offset = address - int(base)
         if self._offset + self._nbytes > size:
             raise BadRequest(
                 "the tensor spans several allocations, which cannot be exported together"
             )
-        super().__init__(context, stream)
+        super().__init__(context, place.stream)
 
     def describe(self) -> tuple[wire.Memory, list[int]]:
         memory = wire.CudaMemory(
@@ -121,8 +140,6 @@ class CudaExport(_GpuExport):
 
 
 class VmmExport(_GpuExport):
-    """It keeps no handle or descriptor between attaches, since those would keep freed memory allocated."""
-
     def __init__(self, tensors: Sequence[Any]) -> None:
         self._tensors = tensors
         self._places = sorted(map(_locate, tensors), key=lambda place: place.address)
@@ -140,9 +157,9 @@ class VmmExport(_GpuExport):
             undo.callback(self._release_context)
             super().__init__(context, first.stream)
             undo.callback(super().close)
-            for fd in self.describe()[
-                1
-            ]:  # so that unfit memory is refused even while there is no daemon
+            # Export it once, so that unfit memory is refused even while there is no daemon.
+            _, fds = self.describe()
+            for fd in fds:
                 os.close(fd)
             undo.pop_all()
 
@@ -204,8 +221,9 @@ def _descriptor_of(address: int) -> int:
 
 def _not_exportable(error: CudaError) -> Unsupported:
     return Unsupported(
-        f"this GPU memory cannot be exported as file descriptors ({error}). It must come from cuMemCreate with "
-        "that handle type, as vLLM's does from 0.34. Upgrade vLLM, or remove the connector's option \"gpu_export\""
+        f"this GPU memory cannot be exported as file descriptors ({error}). It must come from "
+        "cuMemCreate with that handle type, as vLLM's does from 0.34. Upgrade vLLM, or remove the "
+        'connector\'s option "gpu_export"'
     )
 
 
@@ -221,13 +239,16 @@ def _new_fence() -> _Fence:
 def _locate(tensor: Any) -> _Place:
     if hasattr(tensor, "is_cuda"):  # torch's array interface lacks streams, bfloat16 and fp8
         streams = sys.modules["torch"].cuda
-        contiguous, address, nbytes = tensor.is_contiguous(), tensor.data_ptr(), tensor.nbytes
+        contiguous = tensor.is_contiguous()
+        address = tensor.data_ptr()
+        nbytes = tensor.nbytes
 
         def stream() -> int:
             return int(streams.current_stream(tensor.device).cuda_stream)
     else:
         array = tensor.__cuda_array_interface__
-        contiguous, address = not array.get("strides"), array["data"][0]
+        contiguous = not array.get("strides")
+        address = array["data"][0]
         nbytes = math.prod(array["shape"]) * int(array["typestr"][2:])
 
         def stream() -> int:
@@ -235,6 +256,7 @@ def _locate(tensor: Any) -> _Place:
 
     if not contiguous or not nbytes:
         raise BadRequest(
-            "the tensor must be contiguous and not empty; describe its pages with the Layout's strides"
+            "the tensor must be contiguous and not empty; "
+            "describe its pages with the Layout's strides"
         )
     return _Place(address, nbytes, stream)

@@ -44,7 +44,7 @@ def call(function: str, *arguments: object) -> Any:
 
 
 def entry_point(function: str, cuda_version: int) -> int:
-    """The function's address, for native code. It has the signature that it had in `cuda_version`."""
+    """The function's address for native code, with the signature that it had in `cuda_version`."""
     address = ctypes.c_void_p()
     look_up = ctypes.CDLL("libcuda.so.1").cuGetProcAddress_v2
     status = look_up(

@@ -4,7 +4,9 @@ from typing import Any
 
 from msgspec import Struct
 
-MEMORY, DISK = MEDIA = ("CPU", "STORAGE")
+MEMORY = "CPU"
+DISK = "STORAGE"
+MEDIA = (MEMORY, DISK)
 
 
 class Event(Struct, tag=True, omit_defaults=True, gc=False):
@@ -39,5 +41,5 @@ Change = BlockStored | BlockRemoved
 
 
 def short(block_hash: bytes) -> int:
-    """As vLLM publishes a hash."""
+    """Shortens a hash to the integer that vLLM publishes for it."""
     return int.from_bytes(block_hash[-8:], "big")

@@ -11,16 +11,16 @@ from .memory import SharedMemory, VmmTensors
 
 class Export(Protocol):
     afterlife: float
-    """Seconds for which the copies of a killed daemon may go on."""
+    """The grace period after a crash: for how many seconds a killed daemon's copies may go on."""
 
     def describe(self) -> tuple[wire.Memory, list[int]]:
-        """The message's part, and the descriptors that travel beside it. The caller closes those."""
+        """The memory's description, and descriptors to send with it. The caller closes those."""
 
     def fence(self, job: Future[Any]) -> bytes | None:
         """Marks the work queued on the memory so far, which the copy of `job` must wait for."""
 
     def close(self) -> None:
-        """Only once no daemon has the memory."""
+        """Call this only when no daemon has the memory any more."""
 
 
 class HostExport:
@@ -35,7 +35,7 @@ class HostExport:
         return wire.HostMemory(self._memory.nbytes), [os.dup(self._memory.fd)]
 
     def fence(self, job: Future[Any]) -> None:
-        """The CPU's writes have ended by the time that it asks."""
+        """There is nothing to wait for: the CPU's writes have ended before it asks for a copy."""
 
     def close(self) -> None:
         """The memory is its owner's to close."""
@@ -48,7 +48,8 @@ def export(memory: object) -> Export:
     for tensor in tensors:
         if not (getattr(tensor, "is_cuda", False) or hasattr(tensor, "__cuda_array_interface__")):
             raise Unsupported(
-                f"cannot attach this {type(tensor).__name__}; use kvd_client.SharedMemory or a CUDA tensor"
+                f"cannot attach this {type(tensor).__name__}; "
+                "use kvd_client.SharedMemory or a CUDA tensor"
             )
     try:
         from .cuda import CudaExport, VmmExport

@@ -26,8 +26,10 @@ class Future(Generic[T]):
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether the request has ended, well or badly, within `timeout` seconds."""
-        if pump := self._pump:
-            pump(self._ended, math.inf if timeout is None else time.monotonic() + timeout)
+        pump = self._pump  # Another thread may deliver the reply, and clear the attribute.
+        if pump:
+            deadline = math.inf if timeout is None else time.monotonic() + timeout
+            pump(self._ended, deadline)
         return self._ended()
 
     def exception(self, timeout: float | None = None) -> KvdError | None:
@@ -38,7 +40,8 @@ class Future(Generic[T]):
         return self._error
 
     def result(self, timeout: float | None = None) -> T:
-        if error := self.exception(timeout):
+        error = self.exception(timeout)
+        if error:
             raise copy(error)
         return self._value
 
@@ -50,9 +53,8 @@ class Future(Generic[T]):
         self._pump = None
 
     def _fail(self, error: KvdError) -> None:
-        self._error = copy(
-            error
-        )  # a traceback kept here would keep the callers' frames, and their buffers
+        # The copy has no traceback, which would keep the callers' frames and their buffers alive.
+        self._error = copy(error)
         self._pump = None
 
 

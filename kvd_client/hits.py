@@ -13,9 +13,10 @@ Send = Callable[[wire.Request], Future[None]]
 
 @dataclass(frozen=True)
 class Hit:
-    """Pinned until its readers have loaded it, it is released, its client closes or `lease` seconds pass.
+    """The blocks that a lookup has found and pinned.
 
-    Another process loads it by `(boot, id)`.
+    They stay pinned until the hit's readers have loaded them, it is released, its client closes or
+    `lease` seconds pass. Another process loads the hit by `(boot, id)`.
     """
 
     id: int
@@ -47,20 +48,25 @@ class Hit:
 
 class PendingHit(Future[Hit]):
     def __init__(self, block_tokens: int, send: Send) -> None:
-        self.id = hit_id = secrets.randbits(63)
+        hit_id = secrets.randbits(63)
+        self.id = hit_id
         self._send = send
 
+        # This must not refer to `self`, or the future would be part of a reference cycle.
         def convert(found: wire.Found, boot: int) -> Hit:
-            blocks = found.tokens // block_tokens
-            details = (
-                found.arriving,
-                found.reason,
-                found.lease,
-                found.peer_tokens,
-                found.peer,
-                found.disk_tokens,
+            return Hit(
+                id=hit_id,
+                boot=boot,
+                tokens=found.tokens,
+                blocks=found.tokens // block_tokens,
+                arriving=found.arriving,
+                reason=found.reason,
+                lease=found.lease,
+                peer_tokens=found.peer_tokens,
+                peer=found.peer,
+                disk_tokens=found.disk_tokens,
+                _send=send,
             )
-            return Hit(hit_id, boot, found.tokens, blocks, *details, send)
 
         super().__init__(convert)
 

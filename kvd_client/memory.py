@@ -12,9 +12,13 @@ from typing import Self
 
 from .errors import BadRequest
 
-# Pythons built against an old C library, as conda's are, have no names for these, and no `os.memfd_create`.
-F_GET_SEALS, F_SEAL_SHRINK = 1034, 2
-_F_ADD_SEALS, _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1033, 1, 2
+# A Python that was built against an old C library, as conda's are, has no names for these. It has
+# no `os.memfd_create` either.
+F_GET_SEALS = 1034
+F_SEAL_SHRINK = 2
+_F_ADD_SEALS = 1033
+_MFD_CLOEXEC = 1
+_MFD_ALLOW_SEALING = 2
 _MADV_POPULATE_WRITE = 23  # Linux 5.14
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -28,7 +32,8 @@ class SharedMemory:
         self.nbytes = nbytes
         self.fd: int = _libc.memfd_create(b"kvd", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
         if self.fd < 0:
-            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+            code = ctypes.get_errno()
+            raise OSError(code, os.strerror(code))
         self._close_fd = weakref.finalize(self, os.close, self.fd)
         os.ftruncate(self.fd, nbytes)
         # A mapping of a file that shrinks raises SIGBUS, so the daemon insists on this seal.
@@ -53,9 +58,10 @@ class SharedMemory:
 
 
 class VmmTensors:
-    """Contiguous CUDA tensors in memory from `cuMemCreate`, which reaches the daemon as file descriptors.
+    """Contiguous CUDA tensors in memory from `cuMemCreate`.
 
-    Together they count as one memory that starts at the lowest address. It may have gaps between layers.
+    Such memory reaches the daemon as file descriptors. Together the tensors count as one memory
+    that starts at the lowest address. It may have gaps between layers.
     """
 
     def __init__(self, tensors: Iterable[object]) -> None:
@@ -65,9 +71,10 @@ class VmmTensors:
 
 
 def populate(mapping: mmap.mmap, start: int, nbytes: int) -> None:
-    """Faults pages in ahead of the first copy, which would otherwise run at a tenth of the speed."""
+    """Faults pages in before the first copy, which would otherwise run at a tenth of the speed."""
     address = ctypes.addressof(ctypes.c_char.from_buffer(mapping)) + start
     # Through ctypes because `mmap.madvise` keeps the GIL.
     failed = _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), _MADV_POPULATE_WRITE)
-    if failed and (code := ctypes.get_errno()) != errno.EINVAL:  # EINVAL: an older kernel
+    code = ctypes.get_errno()
+    if failed and code != errno.EINVAL:  # An older kernel gives EINVAL.
         raise OSError(code, os.strerror(code))

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from .errors import Unavailable
 
-LIFELINE = "lifeline.sock"
+LIFELINE = "lifeline.sock"  # the control socket
 REQUESTS = "requests.sock"
 _SYSTEM_RUN_DIR = Path("/run/kvd")
 
 
 def shm_device() -> int:
-    """Equal in two processes if they have the same /dev/shm, which CUDA's interprocess events live in."""
+    """Identifies this process's /dev/shm, in which CUDA's interprocess events live."""
     try:
         return os.stat("/dev/shm").st_dev
     except OSError:
@@ -19,7 +19,8 @@ def shm_device() -> int:
 
 
 def default_run_dir() -> Path:
-    if chosen := os.environ.get("KVD_RUN_DIR"):
+    chosen = os.environ.get("KVD_RUN_DIR")
+    if chosen:
         return Path(chosen)
     user = os.geteuid()
     if user == 0 or _SYSTEM_RUN_DIR.is_dir():

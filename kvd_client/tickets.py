@@ -1,4 +1,7 @@
-"""A ticket is text, so that it passes through any router: its holder's boot id, and 128 secret bits."""
+"""A ticket names the blocks that a prefill hands over to a decoder.
+
+It is text, so that it passes through any router. It has its holder's boot id and 128 secret bits.
+"""
 
 import re
 
@@ -11,6 +14,6 @@ def make(boot: int, secret: bytes) -> str:
 
 
 def holder_of(ticket: object) -> int | None:
-    """None if it is no ticket."""
+    """The boot id of the daemon that holds the blocks, or None if this is no ticket."""
     match = _FORM.fullmatch(ticket) if isinstance(ticket, str) else None
     return int(match[1], 16) if match else None

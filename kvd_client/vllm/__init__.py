@@ -1,5 +1,19 @@
 """kvd's connector for vLLM. It decides which blocks to move, and never touches their bytes.
 
+The decisions are made in `kvd_client.engine`. This package translates for vLLM:
+
+    connector.py      vLLM's hooks; start reading here
+    scheduler.py      the scheduler half, with blocks.py, groups.py, handoffs.py and confirmation.py
+    worker.py         the worker half, with pages.py, parallel.py and memory.py
+    metadata.py       what the two halves send each other
+    namespace.py      the name of an engine's KV, with weights.py, media.py, settings.py and hub.py
+    sharing.py        that name while weights and adapters change, with naming.py, loaded.py,
+                      checksums.py and adapters.py
+    announcements.py  KV events
+    stats.py          metrics
+    support.py        what is refused at start
+    compat/           vLLM's private names, and the differences between its releases
+
 Importing this package does not import vLLM; asking for `KvdConnector` does.
 """
 

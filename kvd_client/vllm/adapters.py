@@ -1,4 +1,6 @@
-"""A worker's view of its LoRA adapters. vLLM's hashes cover their names and paths, but not their content.
+"""A worker's view of its LoRA adapters.
+
+vLLM's hashes cover an adapter's name and path, but not its content, so kvd adds that as a salt.
 
 A worker reads an adapter when it is added, when it is first used, after it was evicted, and with
 `load_inplace` in every step. So an adapter's salt is taken from its files around each such read.
@@ -10,18 +12,27 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import files, hub, settings, weights
+from ..engine import files
+from ..engine.log import Throttled
+from . import hub, settings, weights
 from .compat import engine
-from .log import Throttled
+from .log import log
 from .metadata import AdapterKey, Salt, adapter_key
 
 _CONFIG = "adapter_config.json"
 
-_Stamps = list[tuple[str, int, int, int]]
+
+class _Stamp(NamedTuple):
+    """What shows that a file has changed."""
+
+    name: str
+    inode: int
+    size: int
+    changed_ns: int
 
 
 class _OnDisk(NamedTuple):
-    stamps: _Stamps
+    stamps: list[_Stamp]
     salt: Salt
 
 
@@ -31,13 +42,14 @@ class LoadedAdapters:
         self._settings = repr(
             [getattr(lora, name, None) for name in ("lora_dtype", "target_modules")]
         )
-        if unusual := settings.changed(config, settings.OF_ADAPTERS):
+        unusual = settings.changed(config, settings.OF_ADAPTERS)
+        if unusual:
             self._settings += repr(unusual)
         self._on_disk: dict[str, _OnDisk] = {}
         self._in_memory: dict[int, Salt] = {}
         self._told: dict[AdapterKey, Salt] = {}
-        self._news: list[tuple[AdapterKey, Salt]] = []
-        self._log = Throttled()
+        self._changes: list[tuple[AdapterKey, Salt]] = []
+        self._throttled = Throttled(log)
         self._store = engine.AdapterStore(worker if lora else None, self._read)
 
     def tell(self, lora_request: Any) -> None:
@@ -50,14 +62,15 @@ class LoadedAdapters:
             self._tell(adapter_key(lora_request), actual)
         return actual == salt
 
-    def take_news(self) -> list[tuple[AdapterKey, Salt]]:
-        news = self._news
-        self._news = []
-        return news
+    def take_changes(self) -> list[tuple[AdapterKey, Salt]]:
+        """The salts that the scheduler has yet to hear of."""
+        changes = self._changes
+        self._changes = []
+        return changes
 
     def _tell(self, key: AdapterKey, salt: Salt) -> None:
         self._told[key] = salt
-        self._news.append((key, salt))
+        self._changes.append((key, salt))
 
     def _salt(self, lora_request: Any, *, has_computed: bool = False) -> Salt:
         number = lora_request.lora_int_id
@@ -75,7 +88,7 @@ class LoadedAdapters:
         # An adapter from the hub has no files until that read has fetched them.
         is_fetched = not before and hub.commit_of(_directory(lora_request))
         if before != _stamps(_directory(lora_request)) and not is_fetched:
-            self._log.warning(
+            self._throttled.warning(
                 "kvd does not cache the adapter %r: it changed as it was read",
                 lora_request.lora_name,
             )
@@ -91,9 +104,8 @@ class LoadedAdapters:
         stamps = _stamps(directory)
         known = self._on_disk.get(lora_request.lora_path)
         if not known or known.stamps != stamps:
-            known = self._on_disk[lora_request.lora_path] = _OnDisk(
-                stamps, self._digest(lora_request, directory)
-            )
+            known = _OnDisk(stamps, self._digest(lora_request, directory))
+            self._on_disk[lora_request.lora_path] = known
         if known.salt and lora_request.is_3d_lora_weight:
             return known.salt + b"3d"
         return known.salt
@@ -107,7 +119,7 @@ class LoadedAdapters:
                 f"{tensors} {self._settings}".encode() + (directory / _CONFIG).read_bytes()
             ).digest()
         except weights.UNREADABLE as error:
-            self._log.warning(
+            self._throttled.warning(
                 "kvd does not cache the adapter %r: %s", lora_request.lora_name, error
             )
             return None
@@ -117,11 +129,12 @@ def _directory(lora_request: Any) -> Path:
     return hub.directory_of(lora_request.lora_path, file=_CONFIG)
 
 
-def _stamps(directory: Path) -> _Stamps:
+def _stamps(directory: Path) -> list[_Stamp]:
     try:
         found = {path.name: path.stat() for path in files.visible(directory, "adapter_*")}
     except OSError:
         return []
     return [
-        (name, status.st_ino, status.st_size, status.st_ctime_ns) for name, status in found.items()
+        _Stamp(name, status.st_ino, status.st_size, status.st_ctime_ns)
+        for name, status in found.items()
     ]

@@ -39,13 +39,13 @@ def checksum_of(models: Mapping[str, Any]) -> Checksum:
                 if tensor.numel():
                     # A LoRA wrapper adds to the names, and an engine without LoRA has the same KV.
                     sums[f"{prefix}.{name}".replace(".base_layer", "")] = _sums(tensor)
-                elif (
-                    name.rpartition(".")[2] in _WEIGHT_NAMES
-                ):  # packed for a kernel, which keeps it elsewhere
+                elif name.rpartition(".")[2] in _WEIGHT_NAMES:
+                    # The weight has been packed for a kernel, which keeps it elsewhere.
                     is_partial = True
-        values = {name: three.tolist() for name, three in sums.items()}
+        values = {name: tensor_sums.tolist() for name, tensor_sums in sums.items()}
     local = hashlib.sha256(repr(values).encode()).digest()
-    return Checksum(local, {name: three[0] for name, three in values.items()}, is_partial)
+    portable = {name: portable_sum for name, (portable_sum, _, _) in values.items()}
+    return Checksum(local, portable, is_partial)
 
 
 def of_whole_model(ranks: Iterable[Checksum]) -> str:
@@ -72,15 +72,13 @@ def _tensors_of(model: Any) -> Iterator[tuple[str, Any]]:
         else:
             yield name, parameter.data
     for name, buffer in model.named_buffers():
-        if (
-            buffer.dim() <= 1
-            and buffer.is_floating_point()
-            and name.endswith(("scale", "scalar", "bias"))
-        ):
+        is_float_vector = buffer.dim() <= 1 and buffer.is_floating_point()
+        if is_float_vector and name.endswith(("scale", "scalar", "bias")):
             yield name, buffer
 
 
 def _sums(tensor: Any) -> Any:
+    """Three words: the portable sum, a sum by column and a sum by row."""
     words = _as_words(tensor)
     columns = words.shape[1]
     by_column = words.view(-1, _ROW_PERIOD * columns).sum(0)
@@ -91,6 +89,7 @@ def _sums(tensor: Any) -> Any:
 
 
 def _as_words(tensor: Any) -> Any:
+    """The tensor's bytes as rows of 64-bit words, padded with zeros to whole periods."""
     in_memory_order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     dense = tensor.permute(in_memory_order).contiguous()
     shortest_row = _COLUMN_PERIOD * _WORD_BYTES

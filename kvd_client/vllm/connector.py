@@ -1,4 +1,9 @@
-"""vLLM's hooks, each passed on to the half that it belongs to."""
+"""vLLM's hooks, each passed on to the half of the connector that it belongs to.
+
+vLLM makes one `KvdConnector` in its scheduler and one in each worker. The scheduler half decides
+what to copy, and each worker half asks the daemon to copy it. Whatever kvd cannot serve correctly
+is refused here, while the engine starts.
+"""
 
 import sys
 from contextlib import AbstractContextManager
@@ -12,6 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
+from ..engine.stores import SavedState
 from . import compat, groups, memory, namespace, options, pages, parallel, register, support
 from .adapters import LoadedAdapters
 from .compat import engine
@@ -31,26 +37,10 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._outer = compat.multi_connector_config()
         self._options = options.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
         support.check_config(vllm_config)
         support.check_allocator(vllm_config, self._options)
         support.check_cache(vllm_config, kv_cache_config)
-        if (
-            self._options.handoff is None
-        ):  # two connectors cannot both answer with kv_transfer_params
-            self._options = replace(self._options, handoff=not self._outer)
-        # The scheduler reads the policy just after it has made its connector.
-        transfer = self._outer or vllm_config.kv_transfer_config
-        if (
-            role == KVConnectorRole.SCHEDULER
-            and self._options.recompute
-            and transfer.kv_load_failure_policy == "fail"
-        ):
-            transfer.kv_load_failure_policy = "recompute"
-            log.info(
-                'kvd set kv_load_failure_policy to "recompute", so that a failed load fails no request'
-            )
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
@@ -73,7 +63,7 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
-        """vLLM asks only if it is on. False would stop the start too, but without the fix."""
+        """vLLM asks only if sleep mode is on. Unlike False, an error can name the fix."""
         support.check_sleep_mode(options.parse(kv_transfer_config.kv_connector_extra_config))
         return True
 
@@ -87,34 +77,36 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
         return True
 
     def shutdown(self) -> None:
-        for half in ("_scheduler", "_worker"):
-            if hasattr(self, half):
-                getattr(self, half).close()
+        if hasattr(self, "_scheduler"):
+            self._scheduler.close()
+        if hasattr(self, "_worker"):
+            self._worker.close()
 
     # The worker's hooks
 
     def get_mem_pool_context(self) -> AbstractContextManager[Any] | None:
-        on_cpu, tensors = (
-            self._vllm_config.device_config.device_type == "cpu",
-            self._kv_cache_config.kv_cache_tensors,
-        )
-        return memory.ShareAtOnce(tensors[0].size) if self._outer and on_cpu and tensors else None
+        """On a CPU, the KV cache must move to shared memory before another connector sees it."""
+        on_cpu = self._vllm_config.device_config.device_type == "cpu"
+        tensors = self._kv_cache_config.kv_cache_tensors
+        if on_cpu and tensors and engine.worker_has_multi_connector():
+            return memory.ShareAtOnce(tensors[0].size)
+        return None
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        config, cache_config = self._vllm_config, self._kv_cache_config
+        config = self._vllm_config
+        cache_config = self._kv_cache_config
         parallel.require_one_node(config)
-        shares = parallel.shares_of(
-            config, len(cache_config.kv_cache_groups), pages.pages_of(cache_config, kv_caches)
-        )
+        own_pages = pages.pages_of(cache_config, kv_caches)
+        shards = parallel.shards_of(config, len(cache_config.kv_cache_groups), own_pages)
         worker = engine.find_worker()
         weights = LoadedWeights(worker)
-        identity = namespace.identity_of(config, shares, self._options, weights.model)
+        identity = namespace.identity_of(config, shards, self._options, weights.model)
         _require_agreement(parallel.gather_all(config, identity.at_start))
-        number, _ = parallel.position(config)
         label = str(config.model_config.served_model_name)
-        rank = Rank(number, label, identity, weights, LoadedAdapters(config, worker))
+        adapters = LoadedAdapters(config, worker)
+        rank = Rank(parallel.position(config).rank, label, identity, weights, adapters)
         shared = memory.share(kv_caches.values(), self._options.gpu_export) if kv_caches else None
-        self._worker = WorkerHalf(self._options, shared, shares, rank)
+        self._worker = WorkerHalf(self._options, shared, shards, rank)
 
     def unregister_kv_caches(self) -> None:
         self._worker.sleep()
@@ -128,8 +120,8 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        for job in self._get_connector_metadata().loads:
-            self._worker.load(job)
+        for load in self._get_connector_metadata().loads:
+            self._worker.load(load)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request waits outside the batch until its whole load has ended."""
@@ -142,18 +134,18 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
     def wait_for_save(self) -> None:
         # vLLM calls this from a `finally`, so also after a forward pass that raised and left no KV.
         has_failed = sys.exception() not in (None, self._exception_before)
-        if has_failed and not compat.may_discard_steps(
-            self._vllm_config
-        ):  # then these are earlier steps' stores
+        # If vLLM may discard steps, these stores are of earlier steps, which it has confirmed.
+        if has_failed and not compat.may_discard_steps(self._vllm_config):
             self._worker.stop_storing()
-        for job in self._get_connector_metadata().stores:
-            self._worker.store(job)
+        for store in self._get_connector_metadata().stores:
+            self._worker.store(store)
         self._worker.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        loaded = self._worker.poll()
-        failed = {request_id for request_id, succeeded in loaded.items() if not succeeded}
-        return KVConnectorTransferResults(finished_recving=set(loaded), failed_recving=failed)
+        loads = self._worker.poll()
+        return KVConnectorTransferResults(
+            finished_recving=loads.succeeded | loads.failed, failed_recving=loads.failed
+        )
 
     def build_connector_worker_meta(self) -> Outcomes | None:
         return self._worker.take_outcomes()
@@ -162,8 +154,19 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
+        running = engine.Engine(kv_cache_manager)
+        chosen = self._options
+        if chosen.handoff is None:
+            # Two connectors cannot both answer a request with `kv_transfer_params`.
+            chosen = replace(chosen, handoff=not running.has_multi_connector)
+        if chosen.recompute and not running.recomputes_failed_loads:
+            running.recompute_failed_loads()
+            log.info(
+                'kvd set kv_load_failure_policy to "recompute", '
+                "so that a failed load fails no request"
+            )
         sizes = groups.sizes_of(self._vllm_config, self._kv_cache_config)
-        self._scheduler = SchedulerHalf(self._vllm_config, self._options, sizes, kv_cache_manager)
+        self._scheduler = SchedulerHalf(self._vllm_config, chosen, sizes, kv_cache_manager, running)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
@@ -180,19 +183,20 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
     def get_external_cache_hit_sources(
         self, request: Any, num_external_tokens: int
     ) -> dict[Any, int]:
-        loaded = self._scheduler.story(request.request_id).loaded
-        return {compat.hit_source(source): n for source, n in loaded.items() if n}
+        loaded = self._scheduler.trace(request.request_id).loaded_tokens
+        return {compat.hit_source(tier): tokens for tier, tokens in loaded.items() if tokens}
 
     def build_connector_meta(self, scheduler_output: Any) -> Jobs:
-        blocks = scheduler_output.kv_connector_block_state
-        states = blocks.boundary_state_offloads if blocks else {}
-        return self._scheduler.end_step(
-            scheduler_output, scheduler_output.num_scheduled_tokens, states
-        )
+        scheduled_tokens = scheduler_output.num_scheduled_tokens
+        states = _saved_states(scheduler_output.kv_connector_block_state)
+        return self._scheduler.end_step(scheduler_output, scheduled_tokens, states)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        loads = connector_output.finished_recving or (), connector_output.failed_recving
-        self._scheduler.update(connector_output.kv_connector_worker_meta, *loads)
+        self._scheduler.update(
+            connector_output.kv_connector_worker_meta,
+            loaded=connector_output.finished_recving or (),
+            failed=connector_output.failed_recving,
+        )
 
     def take_events(self) -> list[Any]:
         return self._scheduler.take_events()
@@ -201,9 +205,8 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.take_stats() if self.role == KVConnectorRole.SCHEDULER else None
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
-        return False, self._scheduler.finish(
-            request
-        )  # the blocks that copies still need have references of their own
+        """vLLM may free the blocks at once, since copies hold references of their own."""
+        return False, self._scheduler.finish(request)
 
     request_finished_all_groups = request_finished
 
@@ -218,10 +221,18 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
         return True
 
 
+def _saved_states(block_state: Any) -> dict[str, list[SavedState]]:
+    """The recurrent states that vLLM offers in this step, by request."""
+    offloads = block_state.boundary_state_offloads if block_state else {}
+    return {
+        request_id: [SavedState(group, block_id, tokens) for group, block_id, tokens in states]
+        for request_id, states in offloads.items()
+    }
+
+
 def _require_agreement(ranks: list[namespace.Fields]) -> None:
-    differing = sorted(
-        {name for fields in ranks for name in fields if len({rank.get(name) for rank in ranks}) > 1}
-    )
+    names = sorted({name for fields in ranks for name in fields})
+    differing = [name for name in names if len({fields.get(name) for fields in ranks}) > 1]
     if differing:
         support.refuse(
             f"ranks that differ in {', '.join(differing)}", "Give all workers one environment"

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from ..engine.planner import Group, Sizes
 from . import compat
 from .compat import Retention
-from .planner import Group, Sizes
 
 
 def sizes_of(config: Any, cache_config: Any) -> Sizes:
@@ -26,5 +26,8 @@ def _group_of(group: compat.CacheGroup, hash_tokens: int) -> Group:
     block_tokens = group.specs[0].block_size
     retained = 0 if group.retention is Retention.ALL else max(1, group.window_tokens)
     return Group(
-        block_tokens, block_tokens // hash_tokens, retained, group.retention is Retention.STATE
+        block_tokens,
+        hashes_a_block=block_tokens // hash_tokens,
+        retained=retained,
+        is_state=group.retention is Retention.STATE,
     )

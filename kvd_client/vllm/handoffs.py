@@ -1,24 +1,18 @@
-"""`kv_transfer_params`: a prefill request gets a ticket, and a decode request presents it.
+"""Reads and writes `kv_transfer_params`, in which a router passes a ticket from prefill to decode.
 
-An API caller can write these, so nothing in them is trusted. The decoder works out every key from its
-own prompt, and the ticket only says where to ask.
+An API caller can write these params too, so nothing in them is trusted. Both sides work out what is
+handed over from their own prompt. `kvd_client.engine.handoffs` manages the tickets themselves.
 """
 
 import hashlib
-import hmac
-import os
 import re
-import time
-from collections.abc import Sequence
 from typing import Any
 
 from .. import tickets
-from ..client import Client
-from ..wire import MAX_BLOCKS, Want
-from . import compat, planner
-from .followed import Decode, Followed, Handoff, Prefill
-from .log import Throttled
-from .planner import Sizes
+from ..engine import planner
+from ..engine.request import Decode, Handoff, Prefill
+from ..wire import MAX_BLOCKS
+from . import compat
 
 TICKET = "kvd_ticket"
 _NO_ERROR = ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
@@ -29,108 +23,62 @@ def asks(request: Any, flag: str) -> bool:
     return isinstance(params, dict) and bool(params.get(flag))
 
 
-class Handoffs:
-    def __init__(self, client: Client, sizes: Sizes, *, produces: bool, consumes: bool) -> None:
-        self.consumes = consumes
-        self._client = client
+def has_succeeded(request: Any) -> bool:
+    return request.status.name in _NO_ERROR
+
+
+class TransferParams:
+    def __init__(self, sizes: planner.Sizes, *, produces: bool, consumes: bool) -> None:
         self._sizes = sizes
         self._produces = produces
-        self._key = os.urandom(32)
-        self._log = Throttled()
+        self._consumes = consumes
+        first_group = sizes.groups[0]
+        self._hash_tokens = first_group.block_tokens // first_group.hashes_a_block
 
-    def read_params(self, followed: Followed) -> None:
-        request = followed.request
-        if self._produces and asks(request, "do_remote_decode"):
-            if handoff := self._handoff_of(request):
-                followed.prefill = Prefill(handoff)
-                if self._sizes.has_states:
-                    self._shorten(request, handoff.tokens)
-        elif self.consumes and asks(request, "do_remote_prefill"):
-            ticket = request.kv_transfer_params.get(TICKET)
-            followed.decode = Decode(
-                self._handoff_of(request), ticket if tickets.holder_of(ticket) else ""
-            )
-
-    def issue(self, request_id: str, prefill: Prefill, wants: Sequence[Want]) -> None:
-        if boot := self._client.boot:
-            # The requests of one n>1 call are numbered before a common id, and only one's ticket is passed on.
-            call = re.sub(r"^\d+_", "", request_id).encode(errors="replace")
-            subject = call + prefill.handoff.tail + bytes(prefill.attempt)
-            secret = hmac.digest(self._key, subject, "sha256")[: tickets.SECRET_BYTES]
-            prefill.ticket = tickets.make(boot, secret)
-            prefill.issued, prefill.extended = (
-                self._client.issue(prefill.ticket, wants),
-                time.monotonic(),
-            )
-
-    def withdraw(self, prefill: Prefill) -> None:
-        """Its blocks will be computed again, for another namespace."""
-        if prefill.ticket:
-            self._client.decline(prefill.ticket)
-        prefill.ticket = ""
-        prefill.issued = None
-        prefill.stored = False
-        prefill.attempt += 1
-
-    def keep_alive(self, prefill: Prefill) -> None:
-        issued = prefill.issued
-        if (
-            issued
-            and issued.done()
-            and not issued.exception()
-            and time.monotonic() > prefill.extended + issued.result().lease / 5
-        ):
-            self._client.extend(prefill.ticket)
-            prefill.extended = time.monotonic()
-
-    def finish(self, request: Any, followed: Followed | None) -> dict[str, Any] | None:
-        """A prefill always answers with params, or a router would pass the API caller's own to the decoder."""
-        if followed and (decode := followed.decode) and decode.ticket and not decode.presented:
-            self._client.decline(decode.ticket)
-        if not (self._produces and asks(request, "do_remote_decode")):
+    def prepare_prefill(self, request: Any) -> Prefill | None:
+        """Returns None if it is no prefill, or can hand nothing over. May shorten its prompt."""
+        handoff = self._handoff_of(request) if self._is_prefill(request) else None
+        if handoff is None:
             return None
-        prefill = followed.prefill if followed else None
-        ticket = prefill.ticket if prefill and self._is_good(request, prefill) else None
-        if prefill and prefill.ticket:
-            (self._client.extend if ticket else self._client.decline)(prefill.ticket)
+        if self._sizes.has_states:
+            self._shorten(request, handoff.tokens)
+        # With n > 1, vLLM puts a number before the id that the requests of one call share. Only
+        # one of them has its ticket passed on, so they must all get the same.
+        call_id = re.sub(r"^\d+_", "", request.request_id)
+        return Prefill(handoff, call_id)
+
+    def read_decode(self, request: Any) -> Decode | None:
+        is_decode = self._consumes and asks(request, "do_remote_prefill")
+        if not is_decode or self._is_prefill(request):
+            return None
+        ticket = request.kv_transfer_params.get(TICKET)
+        return Decode(self._handoff_of(request), ticket if tickets.holder_of(ticket) else None)
+
+    def for_response(self, request: Any, ticket: str | None) -> dict[str, Any] | None:
+        """A prefill answers even with no ticket, or a router would pass the caller's params on."""
+        if not self._is_prefill(request):
+            return None
         return {"do_remote_prefill": True, "do_remote_decode": False, TICKET: ticket}
 
-    def _is_good(self, request: Any, prefill: Prefill) -> bool:
-        if request.status.name not in _NO_ERROR:
-            return False
-        if not (issued := prefill.issued):
-            trouble: object = "the request is not cached, or the daemon is absent or silent"
-        elif (
-            not (trouble := issued.done() and (issued.exception() or issued.result().refusal))
-            and not prefill.stored
-        ):
-            trouble = "its blocks could not all be stored"
-        if trouble:
-            self._log.warning(
-                "a prefill has no ticket, so its decoder may compute it again: %s", trouble
-            )
-        return not trouble
+    def _is_prefill(self, request: Any) -> bool:
+        return self._produces and asks(request, "do_remote_decode")
 
     def _handoff_of(self, request: Any) -> Handoff | None:
-        sizes, length = self._sizes, request.num_prompt_tokens
+        sizes = self._sizes
+        length = request.num_prompt_tokens
         tokens = planner.handoff_tokens(sizes, length)
-        if (
-            not 0 < tokens <= MAX_BLOCKS * sizes.block_tokens
-            or request.resumable
-            or not compat.may_load(request)
-        ):
+        if not 0 < tokens <= MAX_BLOCKS * sizes.block_tokens:
             return None
-        if sizes.has_states and any(
-            each.mm_position.offset + each.mm_position.length > tokens
-            for each in request.mm_features or ()
-        ):
+        if request.resumable or not compat.may_load(request):
             return None
+        if sizes.has_states and _has_media_after(request, tokens):
+            return None
+        # The tail's key covers the last hash, and all that comes after what that hash covers.
         hashed = len(request.block_hashes) * self._hash_tokens
-        extra_keys, _ = compat.extra_keys(request, hashed, length)
-        rest = repr(
-            [tokens, request.block_hashes[-1:], request.all_token_ids[hashed:length], extra_keys]
-        )
-        return Handoff(tokens, b"tail" + hashlib.sha256(rest.encode(errors="replace")).digest())
+        extra_keys = compat.extra_keys(request, hashed, length).keys
+        rest = [tokens, request.block_hashes[-1:], request.all_token_ids[hashed:length], extra_keys]
+        digest = hashlib.sha256(repr(rest).encode(errors="replace")).digest()
+        return Handoff(tokens, b"tail" + digest)
 
     def _shorten(self, request: Any, tokens: int) -> None:
         """A state cannot be wound back, so the prefill stops where the decoder starts."""
@@ -138,7 +86,9 @@ class Handoffs:
         compat.shorten_prompt(request, tokens, hashes)
         request.max_tokens = 1
 
-    @property
-    def _hash_tokens(self) -> int:
-        group = self._sizes.groups[0]
-        return group.block_tokens // group.hashes_a_block
+
+def _has_media_after(request: Any, tokens: int) -> bool:
+    return any(
+        feature.mm_position.offset + feature.mm_position.length > tokens
+        for feature in request.mm_features or ()
+    )

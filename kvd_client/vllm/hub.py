@@ -10,7 +10,7 @@ from huggingface_hub import constants, try_to_load_from_cache
 def directory_of(
     name: str, revision: Any = None, cache_dir: str | None = None, file: str = "config.json"
 ) -> Path:
-    """Where the files of a local path or a repository are. It asks no server, and need not exist."""
+    """The directory of a local path or a repository. It need not exist, and no server is asked."""
     local = Path(name).expanduser()
     if local.exists() or not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name):
         return local
@@ -28,10 +28,9 @@ def directory_of(
 
 
 def commit_of(directory: Path) -> str | None:
-    is_snapshot = directory.parent.name == "snapshots" and re.fullmatch(
-        "[0-9a-f]{40}", directory.name
-    )
-    return directory.name if is_snapshot else None
+    if directory.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", directory.name):
+        return directory.name
+    return None
 
 
 def is_as_downloaded(path: Path) -> bool:

@@ -14,7 +14,8 @@ class LoadedWeights:
         """`worker` is vLLM's, or None where there is no model to look at."""
         self.was_written = False  # since the last `examine`
         self._models = compat.models_of(worker)
-        self._at_start = self._latest = self._checksum()
+        self._at_start = self._checksum()
+        self._latest = self._at_start
         self._has_started = False
         self._changes = 0
         for model in self._models.values():
@@ -44,7 +45,8 @@ class LoadedWeights:
     def _note_warm_up(self) -> None:
         """Some kernels repack their weights when they first run."""
         if not self._has_started:
-            self._at_start = self._latest = self._checksum()
+            self._at_start = self._checksum()
+            self._latest = self._at_start
             self._has_started = True
 
     def _checksum(self) -> Checksum:

@@ -1,11 +1,15 @@
-"""How images, audio and video become the model's input. vLLM's hashes cover only the media itself."""
+"""Describes how images, audio and video become the model's input.
+
+vLLM's hashes cover only the media themselves, so their processing must be part of the namespace.
+"""
 
 import hashlib
 import importlib.metadata
 from pathlib import Path
 from typing import Any
 
-from . import compat, files, hub, settings
+from ..engine import files
+from . import compat, hub, settings
 from .log import log
 
 _PROCESSOR_FILES = ("*process*.json", "*process*.py", "params.json", "tekken.json")
@@ -34,7 +38,10 @@ def processor_release() -> str:
 
 
 class Watch:
-    """Whether requests with media can be cached. vLLM may read a processor's files for any request."""
+    """Decides whether requests with media can be cached.
+
+    vLLM may read a processor's files again for any request, so they must not have changed.
+    """
 
     def __init__(self, config: Any) -> None:
         self._config = config

@@ -14,13 +14,16 @@ _moved: weakref.WeakKeyDictionary[Any, SharedMemory] = weakref.WeakKeyDictionary
 
 
 def share(views: Collection[Any], gpu_export: str = "ipc") -> object:
-    """All the memory behind the layers' `views`, from the lowest address on. If it moves, every view follows."""
+    """Returns all the memory behind the layers' `views`, from the lowest address on.
+
+    If the memory has to move, every view follows it.
+    """
     view = next(iter(views))
     storage = view.untyped_storage()
     if view.is_cuda and not torch.version.hip:
-        return (
-            VmmTensors(map(_whole_storage, views)) if gpu_export == "fd" else _whole_storage(view)
-        )
+        if gpu_export == "fd":
+            return VmmTensors(_whole_storage(layer) for layer in views)
+        return _whole_storage(view)
     if view.device.type != "cpu":
         refuse(f"a KV cache on this {view.device.type} device: it needs an NVIDIA GPU or the CPU")
     if storage not in _moved:
@@ -49,7 +52,7 @@ class ShareAtOnce(torch.overrides.TorchFunctionMode):
         arguments: Sequence[Any] = (),
         keywords: Any = None,
     ) -> Any:
-        result = function(*arguments, **keywords or {})
+        result = function(*arguments, **(keywords or {}))
         if function is torch.zeros and result.nbytes == self._nbytes:
             share([result])
         return result

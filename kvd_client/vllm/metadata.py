@@ -8,18 +8,18 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from ..engine.jobs import JobReports, LoadJob, StoreJob
 from ..layout import Namespace
-from ..wire import About
 from .checksums import Checksum
 from .namespace import Fields, Identity
 
 Salt = bytes | None
-"""Of a LoRA adapter. None if its content is unknown."""
+"""The digest of a LoRA adapter, or None if its content is unknown."""
 
 
 class AdapterKey(NamedTuple):
     number: int  # by which the workers know it
-    name: str  # these two are in vLLM's hashes
+    name: str  # The name and the path are in vLLM's hashes.
     path: str
 
 
@@ -27,60 +27,30 @@ def adapter_key(lora_request: Any) -> AdapterKey:
     return AdapterKey(lora_request.lora_int_id, lora_request.lora_name, lora_request.lora_path)
 
 
-class LoadPart(NamedTuple):
-    group: int
-    start: int
-    block_ids: list[int]
+@dataclass
+class Load:
+    job: LoadJob
+    lora_request: Any  # so that the worker can check the salt in the job's target
 
 
-class StorePart(NamedTuple):
-    group: int
-    hashes: list[bytes]
-    parent: bytes | None
-    chained: bool
-    block_ids: list[int]
-    start: int
-    tokens: list[int] | None = None  # these three only if somebody listens to KV events
-    extra_keys: list[Any] | None = None
-    about: About | None = None
-
-
-class Target(NamedTuple):
-    """Whose KV a job copies. A worker refuses the job if it knows better."""
-
-    namespace: str
-    salt: bytes
+@dataclass
+class Store:
+    job: StoreJob
     lora_request: Any
-
-
-@dataclass(frozen=True)
-class LoadJob:
-    job: int
-    boot: int
-    target: Target
-    request_id: str
-    hit: int
-    parts: list[LoadPart]
-
-
-@dataclass(frozen=True)
-class StoreJob:
-    job: int
-    boot: int
-    target: Target
-    parts: list[StorePart]
-    predates_reset: bool = False  # a sleep may have followed that reset, and discarded the blocks
+    predates_reset: bool = False  # A sleep may have followed that reset, and discarded the blocks.
 
 
 @dataclass
 class Jobs(KVConnectorMetadata):
-    loads: list[LoadJob] = field(default_factory=list)
-    stores: list[StoreJob] = field(default_factory=list)
+    """What the scheduler sends every worker in one step."""
+
+    loads: list[Load] = field(default_factory=list)
+    stores: list[Store] = field(default_factory=list)
     # The number of a call for `Report`s, repeated until all are in. vLLM's handshake cannot carry
     # them: it happens once, and under MultiConnector it serves one connector alone.
     inquiry: int | None = None
     adapters_to_identify: list[Any] = field(default_factory=list)
-    move_to: Fields | None = None
+    move_to: Fields | None = None  # the fields of the namespace to attach under from now on
 
 
 class WeightsState(NamedTuple):
@@ -91,7 +61,7 @@ class WeightsState(NamedTuple):
 
 
 class Report(NamedTuple):
-    """Only a worker knows the real pages, attention backend and weights."""
+    """The answer to an inquiry. Only a worker knows its real pages, backend and weights."""
 
     inquiry: int
     rank: int
@@ -102,10 +72,9 @@ class Report(NamedTuple):
 
 @dataclass
 class Outcomes(KVConnectorWorkerMetadata):
-    """Each rank lists each job once in `ended`. An `overdue` job has not ended: it may still write."""
+    """What a worker sends the scheduler after a step. vLLM merges those of all ranks."""
 
-    ended: list[int] = field(default_factory=list)
-    overdue: list[int] = field(default_factory=list)
+    jobs: JobReports = field(default_factory=JobReports)
     reports: list[Report] = field(default_factory=list)
     adapters: list[tuple[AdapterKey, Salt]] = field(default_factory=list)
     wants_inquiry: bool = False
@@ -113,10 +82,9 @@ class Outcomes(KVConnectorWorkerMetadata):
 
     def aggregate(self, other: "Outcomes") -> "Outcomes":
         return Outcomes(
-            self.ended + other.ended,
-            self.overdue + other.overdue,
-            self.reports + other.reports,
-            self.adapters + other.adapters,
-            self.wants_inquiry or other.wants_inquiry,
-            self.stopped_storing or other.stopped_storing,
+            jobs=self.jobs.merged(other.jobs),
+            reports=self.reports + other.reports,
+            adapters=self.adapters + other.adapters,
+            wants_inquiry=self.wants_inquiry or other.wants_inquiry,
+            stopped_storing=self.stopped_storing or other.stopped_storing,
         )

@@ -11,13 +11,15 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import vllm
 from vllm.platforms import current_platform
 
-from . import compat, files, hub, media, parallel, sampling, settings, weights
+from ..engine import files, sampling
+from ..engine.attachments import Shard
+from . import compat, hub, media, parallel, settings, weights
 from .log import log
 from .options import Options
 from .weights import Weights
@@ -35,63 +37,40 @@ _PAGE_FAMILIES = {
 }
 
 Fields = dict[str, str]
-"""Each as a short text, or else as its digest."""
+"""The fields of a namespace, each as a short text or else as the digest of its text."""
 
 
 @dataclass(frozen=True)
 class Identity:
     at_start: Fields
     without_weights: Fields
-    former_name: str | None = (
-        None  # for requests without media, while the weights are those of the start
-    )
-    doubt: str | None = (
-        None  # why the weights are unknown, so that `at_start` has a random name for them
-    )
+    # It is good for requests without media, while the weights are those of the start.
+    former_name: str | None = None
+    # Why the weights are unknown. If they are, `at_start` has a random name for them.
+    doubt: str | None = None
     has_random_hashes: bool = False
 
     def with_weights(self, name: str) -> Fields:
         return self.without_weights | _shorten({"weights": name})
 
 
-def identity_of(
-    config: Any, shares: list[parallel.Share], options: Options, model: Any = None
-) -> Identity:
+def identity_of(config: Any, shards: list[Shard], options: Options, model: Any = None) -> Identity:
     """Every rank must call this at once. `model` is the worker's torch module."""
-    try:
-        target, draft = _weights_of(config, options.weights_id)
-    except weights.UNREADABLE as error:  # vLLM has just read the same files
-        doubt: str | None = _CHANGED.format(f"{config.model_config.model} ({error})")
-    else:
-        changed = files.first_changed(
-            [*target.depends_on, *draft.depends_on], compat.started_ns(config)
-        )
-        doubt = _CHANGED.format(changed) if changed else target.doubt or draft.doubt
-    doubt = next(filter(None, parallel.gather_all(config, doubt)), None)
-    if doubt:
-        target = draft = Weights(
-            parallel.gather_all(config, f"private {os.urandom(16).hex()}")[0], None
-        )
-
-    spelt = _fields_as_spelt(config, shares)
-    omitted = _fields_that_were_omitted(config, shares, model)
+    target, draft, doubt = _agreed_weights(config, options.weights_id)
+    spelt = _fields_as_spelt(config, shards)
+    omitted = _fields_that_were_omitted(config, shards, model)
     fields = _canonical(spelt) | omitted | _media_fields(config)
     if options.compat_id is not None:
-        fields = _declared_compatible(fields, shares, options.compat_id)
+        fields = _declared_compatible(fields, shards, options.compat_id)
     drafter = _drafter(config)
     at_start = _shorten(fields | _weights_fields(target.name, draft.name, drafter))
     log.debug("kvd's namespace is made of %s", fields)
 
     former_name = None
-    if (
-        vllm.__version__.startswith(_FORMER_VLLM)
-        and target.former_name
-        and draft.former_name
-        and not omitted
-    ):
-        former_name = name_of(
-            _shorten(spelt | _weights_fields(target.former_name, draft.former_name, drafter))
-        )
+    may_have_former_name = vllm.__version__.startswith(_FORMER_VLLM) and not omitted
+    if may_have_former_name and target.former_name and draft.former_name:
+        former_weights = _weights_fields(target.former_name, draft.former_name, drafter)
+        former_name = name_of(_shorten(spelt | former_weights))
     return Identity(
         at_start,
         without_weights=_shorten(fields | _weights_fields("", "", drafter)),
@@ -106,6 +85,31 @@ def name_of(fields: Fields) -> str:
 
 
 # Weights
+
+
+class _AgreedWeights(NamedTuple):
+    target: Weights
+    draft: Weights
+    doubt: str | None
+
+
+def _agreed_weights(config: Any, weights_id: str | None) -> _AgreedWeights:
+    """If any rank doubts what it has loaded, all ranks take one random name for the weights."""
+    doubt: str | None
+    try:
+        target, draft = _weights_of(config, weights_id)
+    except weights.UNREADABLE as error:  # vLLM has just read the same files.
+        doubt = _CHANGED.format(f"{config.model_config.model} ({error})")
+    else:
+        paths = [*target.depends_on, *draft.depends_on]
+        changed = files.first_changed(paths, compat.started_ns(config))
+        doubt = _CHANGED.format(changed) if changed else target.doubt or draft.doubt
+    doubts = [of_rank for of_rank in parallel.gather_all(config, doubt) if of_rank]
+    if not doubts:
+        return _AgreedWeights(target, draft, None)
+    random_names = parallel.gather_all(config, f"private {os.urandom(16).hex()}")
+    private = Weights(random_names[0], None)
+    return _AgreedWeights(private, private, doubts[0])
 
 
 def _keeps_draft_kv(config: Any) -> bool:
@@ -138,7 +142,7 @@ class _SharedDigester:
         try:
             ours = sampling.digest_each(unread[rank::ranks])
         except weights.UNREADABLE:
-            ours = {}  # the other ranks are waiting; the digest that is missing raises in all
+            ours = {}  # The other ranks are waiting. The missing digest then raises in them all.
         for digests in parallel.gather_all(self._config, ours):
             self._digests |= digests
         return self._digests
@@ -153,9 +157,8 @@ def _drafter(config: Any) -> list[Any] | None:
         _portable(draft.hf_config.to_dict()),
         draft.quantization,
     ]
-    return parallel.gather(config, "pp", described)[
-        -1
-    ]  # the last stage builds it, and adds to its config
+    # The last pipeline stage builds the drafter, and adds to its config.
+    return parallel.gather(config, "pp", described)[-1]
 
 
 def _weights_fields(target: str, draft: str, drafter: list[Any] | None) -> dict[str, Any]:
@@ -168,20 +171,26 @@ def _weights_fields(target: str, draft: str, drafter: list[Any] | None) -> dict[
 # Everything else
 
 
-def _fields_as_spelt(config: Any, shares: list[parallel.Share]) -> dict[str, Any]:
+def _fields_as_spelt(config: Any, shards: list[Shard]) -> dict[str, Any]:
     model = config.model_config
     cache = config.cache_config
     multimodal = model.multimodal_config
     model_config = _portable(model.hf_config.to_dict())
     by_field = len(model_config) <= _MOST_CONFIG_FIELDS
-    fields = (
-        {f"config.{name}"[:128]: value for name, value in model_config.items()} if by_field else {}
-    )
+    fields = {}
+    if by_field:
+        fields = {f"config.{name}"[:128]: value for name, value in model_config.items()}
     if _keeps_draft_kv(config):
         fields["drafter_lookahead"] = config.num_prefill_lookahead_tokens
-    if lookahead := compat.hash_lookahead(config):
+    lookahead = compat.hash_lookahead(config)
+    if lookahead:
         fields["hash_lookahead"] = lookahead
-    has_states = model.is_hybrid or model.is_attention_free
+    state_layout = None
+    if model.is_hybrid or model.is_attention_free:
+        state_layout = os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT")
+    processing = None
+    if multimodal:
+        processing = [multimodal.mm_processor_kwargs, multimodal.video_pruning_rate]
     return fields | {
         "config": None if by_field else model_config,
         "implementation": [
@@ -193,53 +202,49 @@ def _fields_as_spelt(config: Any, shares: list[parallel.Share]) -> dict[str, Any
         # LongRoPE picks its factors by the longest request that the engine allows.
         "max_model_len": model.max_model_len if "long_factor" in repr(model_config) else None,
         "disable_sliding_window": model.disable_sliding_window,
-        "multimodal": multimodal
-        and [multimodal.mm_processor_kwargs, multimodal.video_pruning_rate],
+        "multimodal": processing,
         "dtype": str(model.dtype),
         "quantization": [model.quantization, model.quantization_config],
         "vllm": vllm.__version__,
         "attention_backend": _backends(config),
         "kv_cache_dtype": cache.cache_dtype,
-        "block_size": [share.loads[0].block_tokens for share in shares],
+        "block_size": [shard.loads[0].block_tokens for shard in shards],
         "prefix_match_unit": cache.prefix_match_unit,
         "kv_cache_layout_and_parallel_sizes": [
-            [encoding for encoding, _ in share.segments] for share in shares
+            [segment.encoding for segment in shard.segments] for shard in shards
         ],
-        "layers": [[layers for _, layers in share.segments] for share in shares],
-        "VLLM_SSM_CONV_STATE_LAYOUT": os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT")
-        if has_states
-        else None,
+        "layers": [[segment.layers for segment in shard.segments] for shard in shards],
+        "VLLM_SSM_CONV_STATE_LAYOUT": state_layout,
         "prefix_caching_hash_algo": cache.prefix_caching_hash_algo,
         "PYTHONHASHSEED": _hash_seed(config),
     }
 
 
-def _fields_that_were_omitted(
-    config: Any, shares: list[parallel.Share], model: Any
-) -> dict[str, Any]:
+def _fields_that_were_omitted(config: Any, shards: list[Shard], model: Any) -> dict[str, Any]:
     """With any of these, the former name could stand for other KV."""
     fields = settings.changed(config, settings.OF_PAGES)
-    if precision := settings.changed(config, settings.OF_PRECISION):
+    precision = settings.changed(config, settings.OF_PRECISION)
+    if precision:
         fields["precision"] = precision
-    encodings = _text(
-        [config.cache_config.cache_dtype, fields, [share.formats for share in shares]]
-    )
+    encodings = _text([config.cache_config.cache_dtype, fields, _formats(shards)])
     # Each GPU generation arranges the scales for its own kernels.
     if "fp4" in encodings.lower() and current_platform.is_cuda():
         fields["fp4_page_format"] = f"of compute capability {torch.cuda.get_device_capability()[0]}"
     if config.model_config.using_transformers_backend and config.model_config.trust_remote_code:
         directory = hub.directory_of(config.model_config.model, config.model_config.revision)
         code = [path for path in files.visible(directory, "*.py") if not hub.is_as_downloaded(path)]
-        fields |= (
-            {"remote_code": sampling.combine(sampling.digest_each(code).values())} if code else {}
-        )
-    if config.model_config.original_max_model_len == -1 and "long_factor" in repr(
-        config.model_config.hf_config
-    ):
+        if code:
+            fields["remote_code"] = sampling.combine(sampling.digest_each(code).values())
+    has_long_rope = "long_factor" in repr(config.model_config.hf_config)
+    if has_long_rope and config.model_config.original_max_model_len == -1:
         fields["max_model_len_is_fitted"] = True  # after LongRoPE has chosen by the full length
     for switches in parallel.gather(config, "pp", compat.hidden_switches(config, model)):
         fields |= switches
     return fields
+
+
+def _formats(shards: list[Shard]) -> list[list[str]]:
+    return [[segment.format for segment in shard.segments] for shard in shards]
 
 
 def _media_fields(config: Any) -> dict[str, Any]:
@@ -249,28 +254,27 @@ def _media_fields(config: Any) -> dict[str, Any]:
 
 
 def _canonical(fields: dict[str, Any]) -> dict[str, Any]:
-    """One spelling for what is the same thing."""
+    """Gives one spelling to values that mean the same."""
+    dtype = fields["kv_cache_dtype"]
     encodings = _text(fields["kv_cache_layout_and_parallel_sizes"])
     return fields | {
         # A development build keeps its whole version.
         "vllm": re.sub(r"^(\d+\.\d+)\.\d+(\.post\d+)?(\+\w+)?$", r"\1.0", fields["vllm"]),
-        "kv_cache_dtype": "fp8"
-        if fields["kv_cache_dtype"] == "fp8_e4m3"
-        else fields["kv_cache_dtype"],
+        "kv_cache_dtype": "fp8" if dtype == "fp8_e4m3" else dtype,
         "kv_cache_layout_and_parallel_sizes": encodings.replace("'fp8_e4m3'", "'fp8'"),
     }
 
 
 def _declared_compatible(
-    fields: dict[str, Any], shares: list[parallel.Share], compat_id: str
+    fields: dict[str, Any], shards: list[Shard], compat_id: str
 ) -> dict[str, Any]:
-    """Drops what changes only rounding, and describes the pages in terms that no release changes."""
+    """Drops what changes only rounding, and describes pages in terms that all releases have."""
     kept = {
         name: value
         for name, value in fields.items()
         if name not in ("vllm", "transformers", "precision")
     }
-    formats = _text([share.formats for share in shares])
+    formats = _text(_formats(shards))
     return kept | {
         "compat_id": compat_id,
         "attention_backend": sorted(

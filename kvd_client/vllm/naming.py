@@ -36,6 +36,11 @@ class _State(NamedTuple):
     unseen_updates: int
 
 
+class _PrivateName(NamedTuple):
+    state: _State
+    name: str
+
+
 class Naming:
     def __init__(self, *, sees_all_ranks: bool) -> None:
         self._sees_all_ranks = sees_all_ranks
@@ -43,10 +48,10 @@ class Naming:
         self._unseen_updates = 0  # that may have changed weights which the checksums do not cover
         self._was_disowned = False
         self._states: dict[str, _State] = {}  # by shared name
-        self._private: tuple[_State, str] | None = None
+        self._private: _PrivateName | None = None
 
     def disown_start(self) -> None:
-        """The operator wants nothing of what is stored, and the version does not say what has changed."""
+        """The operator has reset the cache, and no version says what has changed."""
         self._was_disowned = True
         self._private = None
 
@@ -63,10 +68,8 @@ class Naming:
             refusal = "a worker cannot read its weights for a checksum, as its log says"
         elif version != DEFAULT_VERSION:
             checksum = checksums.of_whole_model(rank.checksum for rank in weights)
-            name = (
-                "updated "
-                + hashlib.sha256(json.dumps([version, checksum]).encode()).hexdigest()[:40]
-            )
+            digest = hashlib.sha256(json.dumps([version, checksum]).encode()).hexdigest()
+            name = f"updated {digest[:40]}"
             if self._claim(name, state):
                 return Name(identity.with_weights(name))
             refusal = f"its weights have changed again under one version; {_SET_VERSION}"
@@ -79,11 +82,12 @@ class Naming:
         else:
             return Name(identity.at_start, is_of_start=True)
 
-        if not self._private or self._private[0] != state:
-            self._private = state, f"private {os.urandom(16).hex()}"
-        return Name(identity.with_weights(self._private[1]), refusal)
+        if not self._private or self._private.state != state:
+            self._private = _PrivateName(state, f"private {os.urandom(16).hex()}")
+        return Name(identity.with_weights(self._private.name), refusal)
 
     def _claim(self, name: str, state: _State) -> bool:
+        """Returns False if the name already stands for another state."""
         if len(self._states) > _MOST_NAMES:
             del self._states[next(iter(self._states))]
         return self._states.setdefault(name, state) == state

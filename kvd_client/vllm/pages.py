@@ -1,4 +1,10 @@
-"""From one rank's KV tensors to a description of its pages. Nothing here knows of other ranks."""
+"""Describes where one rank's KV pages lie, from its tensors. Nothing here knows of other ranks.
+
+A page is one block of one layer. The daemon copies by strides alone, so every stride is read from
+the tensors that vLLM really made, and is checked against vLLM's config. A mismatch is refused.
+
+The `encoding` of a page goes into the namespace. Stored entries depend on its exact text.
+"""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -34,17 +40,27 @@ class Pages(NamedTuple):
     format: str  # the same as `encoding`, in terms that all of vLLM's releases have
 
 
-def pages_of(cache_config: Any, views: Mapping[str, Any]) -> list[Pages]:
-    """Read from the tensors that vLLM really made, and checked against its config.
+class _Heads(NamedTuple):
+    """How a page divides into equal parts, which the daemon calls heads."""
 
-    Offsets count from the lowest storage. vLLM's extensible cache has a storage for each layer, and
-    describes each layer on its own. Those are joined again, so that an entry is the same either way.
+    number: int
+    nbytes: int
+    stride: int = 0
+    are_the_models: bool = False  # If so, engines of other tensor-parallel sizes can share them.
+
+
+def pages_of(cache_config: Any, views: Mapping[str, Any]) -> list[Pages]:
+    """Offsets count from the lowest storage.
+
+    vLLM's extensible cache has a storage for each layer, and describes each layer on its own. Those
+    are joined again, so that an entry is the same either way.
     """
     storages = {view.untyped_storage().data_ptr() for view in views.values()}
     result: list[Pages] = []
     for placed in cache_config.kv_cache_tensors:
         pages = _placed_pages(cache_config, placed, views, base=min(storages))
-        if len(storages) > 1 and result and (joined := _joined(result[-1], pages)):
+        joined = _joined(result[-1], pages) if len(storages) > 1 and result else None
+        if joined:
             result[-1] = joined
         else:
             result.append(pages)
@@ -54,9 +70,9 @@ def pages_of(cache_config: Any, views: Mapping[str, Any]) -> list[Pages]:
 def _placed_pages(cache_config: Any, placed: Any, views: Mapping[str, Any], base: int) -> Pages:
     first_layer = placed.layers[0]
     number, group = next(
-        each
-        for each in enumerate(cache_config.kv_cache_groups)
-        if first_layer in each[1].layer_names
+        (number, group)
+        for number, group in enumerate(cache_config.kv_cache_groups)
+        if first_layer in group.layer_names
     )
     spec = spec_of(group, first_layer)
     view = views[first_layer]
@@ -69,7 +85,7 @@ def _placed_pages(cache_config: Any, placed: Any, views: Mapping[str, Any], base
             refuse(f"the placement of layer {name}, which differs from vLLM's own KV cache config")
     splits = view.shape[0] // cache_config.num_blocks
     layout_name = cache_config.kv_cache_layout
-    heads, head_bytes, head_stride, by_head = _shape(spec, view, splits, layout_name)
+    heads = _heads_of(spec, view, splits, layout_name)
     if view.stride(0) * view.element_size() * splits != placed.block_stride:
         refuse(
             f"the placement of layer {first_layer}, which differs from vLLM's own KV cache config"
@@ -77,19 +93,20 @@ def _placed_pages(cache_config: Any, placed: Any, views: Mapping[str, Any], base
     layout = Layout(
         layers=len(placed.layers),
         blocks=cache_config.num_blocks,
-        heads=heads,
-        head_bytes=head_bytes,
+        heads=heads.number,
+        head_bytes=heads.nbytes,
         block_tokens=spec.block_size,
         offset=start - base,
         layer_stride=placed.layer_stride,
         block_stride=placed.block_stride,
-        head_stride=head_stride,
+        head_stride=heads.stride,
     )
     described = {
-        each.name: getattr(spec, each.name)
-        for each in fields(spec)
-        if each.name not in _NOT_ENCODING
+        field.name: getattr(spec, field.name)
+        for field in fields(spec)
+        if field.name not in _NOT_ENCODING
     }
+    by_head = heads.are_the_models
     order = "by head" if by_head else f"{layout_name} pages of {spec.num_heads} heads"
     encoding = f"{type(spec).__name__} {described} kernel blocks {splits}, {order}"
     neutral = f"{page_format(spec, described)} kernel blocks {splits}, {order}"
@@ -113,17 +130,20 @@ def _joined(run: Pages, layer: Pages) -> Pages | None:
     return run._replace(layers=[*run.layers, *layer.layers], layout=layout)
 
 
-def _shape(spec: Any, view: Any, splits: int, layout_name: str) -> tuple[int, int, int, bool]:
-    """Heads, bytes and stride of each, and whether they are the model's own. `view` is [block][head][state][bytes]."""
-    heads, head_bytes = view.shape[1], view[0, 0].nbytes
-    head_major = heads == 1 or layout_name in _HEAD_MAJOR
-    if not (view[0, 0] if head_major else view[0].transpose(0, 1)).is_contiguous():
+def _heads_of(spec: Any, view: Any, splits: int, layout_name: str) -> _Heads:
+    """`view` is [block][head][state][bytes], with `splits` kernel blocks to a scheduler's block."""
+    heads = view.shape[1]
+    head_bytes = view[0, 0].nbytes
+    is_head_major = heads == 1 or layout_name in _HEAD_MAJOR
+    dense_part = view[0, 0] if is_head_major else view[0].transpose(0, 1)
+    if not dense_part.is_contiguous():
         refuse(f"the placement of these pages, which differs from the layout {layout_name}")
     if not hasattr(spec, "num_kv_heads"):  # a recurrent state
-        return 1, heads * head_bytes, 0, False
-    plain = spec.kv_quant_mode.name in _WHOLE_HEADS and spec.num_head_slots is None
-    if plain and heads == 1:
-        return 1, splits * head_bytes, 0, True
-    if head_major and splits == 1 and (plain or spec.page_size_padded is None):
-        return heads, head_bytes, view.stride(1) * view.element_size(), plain
-    return 1, spec.real_page_size_bytes if plain else spec.page_size_bytes, 0, False
+        return _Heads(1, heads * head_bytes)
+    is_plain = spec.kv_quant_mode.name in _WHOLE_HEADS and spec.num_head_slots is None
+    if is_plain and heads == 1:
+        return _Heads(1, splits * head_bytes, are_the_models=True)
+    if is_head_major and splits == 1 and (is_plain or spec.page_size_padded is None):
+        stride = view.stride(1) * view.element_size()
+        return _Heads(heads, head_bytes, stride, are_the_models=is_plain)
+    return _Heads(1, spec.real_page_size_bytes if is_plain else spec.page_size_bytes)

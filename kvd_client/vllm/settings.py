@@ -64,7 +64,7 @@ OF_ADAPTERS: Defaults = {
 
 
 def changed(config: Any, defaults: Defaults) -> dict[str, Any]:
-    """Those that this release has, and that are not at their default."""
+    """The settings that this release has, and that are not at their default."""
     values = {name: _value(config, name, default) for name, default in defaults.items()}
     return {
         name.rpartition(".")[2]: value for name, value in values.items() if value != defaults[name]
@@ -74,6 +74,7 @@ def changed(config: Any, defaults: Defaults) -> dict[str, Any]:
 def _value(config: Any, name: str, default: Any) -> Any:
     *path, last = name.split(".")
     owner = config if path else envs
-    for part in filter(None, path):
-        owner = getattr(owner, part)
+    for part in path:
+        if part:  # A name that starts with a dot lies in the config itself.
+            owner = getattr(owner, part)
     return getattr(owner, last, default)

@@ -21,15 +21,17 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from ..client import Client
+from ..engine.request import KeySpace
 from ..layout import Namespace
 from . import compat
 from .compat.engine import DEFAULT_VERSION, Engine
 from .log import log
-from .metadata import AdapterKey, Jobs, Outcomes, Report, Salt, Target, adapter_key
+from .metadata import AdapterKey, Jobs, Outcomes, Report, Salt, adapter_key
 from .namespace import Fields, name_of
 from .naming import Name, Naming
 
-_MOST_STEPS = 1000  # that requests wait for an answer, which takes a step for each pipeline stage
+# Requests wait this many steps for an answer. It normally takes one for each pipeline stage.
+_MOST_STEPS = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,21 +58,17 @@ _NO_ADAPTER = _Adapter(b"")
 
 
 class Scope(NamedTuple):
+    """The weights and the adapter that a request computes with. Both are compared by identity."""
+
     era: Era
     adapter: _Adapter
 
-    def namespaces(self, name: str | None = None) -> list[Namespace]:
-        return [
-            replace(group, name=name or group.name, salt=self._salt)
-            for group in self.era.namespaces
-        ]
-
-    def target(self, request: Any, name: str | None = None) -> Target:
-        return Target(name or self.era.name, self._salt, request.lora_request)
-
-    @property
-    def _salt(self) -> bytes:
-        return self.adapter.salt or b""
+    def key_space(self, request: Any) -> KeySpace:
+        salt = self.adapter.salt or b""
+        namespaces = tuple(namespace.salted(salt) for namespace in self.era.namespaces)
+        # The former name did not cover how media are processed.
+        former_name = None if request.mm_features else self.era.former_name
+        return KeySpace(namespaces, former_name)
 
 
 class _LocalCache:
@@ -104,7 +102,7 @@ class Sharing:
         self._inquiry = 1
         self._reports: dict[int, Report] | None = {}  # by rank; None while no inquiry is open
         self._had_rpc = False
-        self._is_awaited = False  # by a request, so the engine is awake
+        self._is_awaited = False  # A request waits for the answer, so the engine is awake.
         self._steps_waited = 0
 
         self._adapters: dict[AdapterKey, _Adapter] = {}
@@ -121,6 +119,7 @@ class Sharing:
 
     @property
     def is_settled(self) -> bool:
+        """Whether no inquiry is open. A new weights version opens one."""
         if self._engine.weights_version != self._version:
             self._version = self._engine.weights_version
             self._inquire()
@@ -131,7 +130,7 @@ class Sharing:
         return self._steps_waited < _MOST_STEPS
 
     def needs_steps(self) -> bool:
-        """An idle engine settles too, so that `kvd status` is right. vLLM asks after every call to it."""
+        """vLLM asks after every call to it. An idle engine settles too, for `kvd status`."""
         is_settled = self.is_settled
         self._describe()
         if self._engine.may_be_asleep:
@@ -150,6 +149,7 @@ class Sharing:
         self._is_awaited = True
 
     def scope_of(self, request: Any) -> Scope | None:
+        """Returns None if kvd cannot name the KV that the request will compute."""
         adapter = self._adapter_of(request)
         if request.lora_request and adapter:
             self._note_in_prefix_cache(adapter_key(request.lora_request), adapter.salt)
@@ -160,6 +160,7 @@ class Sharing:
         return Scope(self.era, adapter)
 
     def trusts_local_hit(self, request: Any) -> bool:
+        """Whether all that vLLM's prefix cache has for it is of the present weights and adapter."""
         lora = request.lora_request
         salts = self._salts_in_prefix_cache[lora.lora_name, lora.lora_path] if lora else ()
         return not self._prefix_cache.is_stale and len(salts) <= 1
@@ -171,13 +172,15 @@ class Sharing:
 
     def note_request(self, request: Any) -> None:
         """It has been admitted, so vLLM's caches get its KV and its media."""
-        self._prefix_cache.is_used |= self._has_prefix_cache
         if request.mm_features:
             self._encoder_cache.is_used = True
-            self._prefix_cache.is_stale |= self._has_prefix_cache and self._encoder_cache.is_stale
+        if self._has_prefix_cache:
+            self._prefix_cache.is_used = True
+            if request.mm_features and self._encoder_cache.is_stale:
+                self._prefix_cache.is_stale = True
 
     def reset(self) -> None:
-        """A pause and a sleep call this too. They say nothing of the weights, and the checksums do."""
+        """A pause and a sleep call this too. Only the checksums then say what has changed."""
         if not self._engine.is_paused and self._engine.weights_version == DEFAULT_VERSION:
             self._naming.disown_start()
             self._inquire()
@@ -200,11 +203,9 @@ class Sharing:
         if outcomes.wants_inquiry:
             self._inquire()
         if not self.is_settled and self._reports is not None:
-            self._reports |= {
-                report.rank: report
-                for report in outcomes.reports
-                if report.inquiry == self._inquiry
-            }
+            for report in outcomes.reports:
+                if report.inquiry == self._inquiry:
+                    self._reports[report.rank] = report
             if len(self._reports) == self._ranks:
                 self._settle([self._reports[rank] for rank in range(self._ranks)])
         self._describe()
@@ -241,12 +242,12 @@ class Sharing:
             self._move_to = name.fields
         if is_updated or is_renamed or not self.era:
             self._begin_era(name, reports[0])
-            if is_renamed:
-                log.info(
-                    "kvd moves to the namespace %s, for version %r",
-                    name_of(name.fields)[:16],
-                    self._version,
-                )
+        if is_renamed:
+            log.info(
+                "kvd moves to the namespace %s, for version %r",
+                name_of(name.fields)[:16],
+                self._version,
+            )
 
     def _begin_era(self, name: Name, report: Report) -> None:
         namespaces = tuple(replace(group, name=name_of(name.fields)) for group in report.namespaces)
@@ -267,11 +268,9 @@ class Sharing:
             )
 
     def _adapter_of(self, request: Any) -> _Adapter | None:
-        return (
-            self._adapters.get(adapter_key(request.lora_request))
-            if request.lora_request
-            else _NO_ADAPTER
-        )
+        if not request.lora_request:
+            return _NO_ADAPTER
+        return self._adapters.get(adapter_key(request.lora_request))
 
     def _learn_adapter(self, key: AdapterKey, salt: Salt) -> None:
         self._adapters_to_identify.pop(key, None)
@@ -291,18 +290,23 @@ class Sharing:
             refusal = "a forward pass failed, so it stores nothing; restart it"
         elif self._reports is not None and not self.is_worth_waiting_for:
             refusal = "its workers do not report their weights"
-        description = self.era, self._version, refusal, self._caveat()
+        caveat = self._caveat()
+        description = (self.era, self._version, refusal, caveat)
         if self.era and description != self._described:
             self._described = description
-            self._client.describe_engine(
-                self._label, self.era.name, self._version, refusal, self._caveat()
-            )
+            self._client.describe_engine(self._label, self.era.name, self._version, refusal, caveat)
 
     def _caveat(self) -> str | None:
         if self._reports is not None and self._engine.may_be_asleep:
             return "its weights are checked again when it resumes"
         if self._encoder_cache.is_stale:
-            return "vLLM's encoder cache predates the weights, so media go uncached; call /reset_encoder_cache"
+            return (
+                "vLLM's encoder cache predates the weights, so media go uncached; "
+                "call /reset_encoder_cache"
+            )
         if self._prefix_cache.is_stale:
-            return "vLLM's prefix cache predates the weights, so its hits go uncached; call /reset_prefix_cache"
+            return (
+                "vLLM's prefix cache predates the weights, so its hits go uncached; "
+                "call /reset_prefix_cache"
+            )
         return None

@@ -2,23 +2,32 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorPromMetrics,
     KVConnectorStats,
 )
 
+from ..engine.trace import HandoffOutcome, Tier
+
+
+class _CounterSpec(NamedTuple):
+    meaning: str
+    label: str | None = None
+    first_values: tuple[str, ...] = ()  # of the label; these are exported from the start, as 0
+
+
 # A figure's key is its name, or "name/label value".
 _COUNTERS = {
-    "hit_tokens": ("Tokens loaded through kvd", "source", ("host", "disk", "peer")),
-    "failed_loads": ("Loads that failed or missed their deadline", "", ("",)),
-    "trimmed_hits": (
-        "Hits cut short because copies held too many of the engine's blocks",
-        "",
-        ("",),
+    "hit_tokens": _CounterSpec("Tokens loaded through kvd", "source", tuple(Tier)),
+    "failed_loads": _CounterSpec("Loads that failed or missed their deadline"),
+    "trimmed_hits": _CounterSpec(
+        "Hits cut short because copies held too many of the engine's blocks"
     ),
-    "handoffs": ("Tickets that decode requests presented", "outcome", ("hit",)),
+    "handoffs": _CounterSpec(
+        "Tickets that decode requests presented", "outcome", (HandoffOutcome.HIT,)
+    ),
 }
 _GAUGES = {
     "connected": "Whether the kvd daemon answered in the engine's last step",
@@ -46,16 +55,19 @@ class Stats(KVConnectorStats):
 
 
 class Tally:
+    """Makes the `Stats` of each step, and remembers the gauges that it last reported."""
+
     def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
         self._gauges: dict[str, int] = {}
 
-    def take(self, **gauges: int) -> Stats | None:
-        """None if nothing has changed."""
-        if not self.counts and gauges == self._gauges:
+    def take(self, counts: Counter[str], gauges: dict[str, int]) -> Stats | None:
+        """Empties `counts`. Returns None if nothing has changed."""
+        if not counts and gauges == self._gauges:
             return None
-        stats, self.counts, self._gauges = Stats({**+self.counts, **gauges}), Counter(), gauges
-        return stats
+        increases = {key: amount for key, amount in counts.items() if amount}
+        counts.clear()
+        self._gauges = gauges
+        return Stats(increases | gauges)
 
 
 class Metrics(KVConnectorPromMetrics):
@@ -66,17 +78,24 @@ class Metrics(KVConnectorPromMetrics):
             self._metrics[name] = self._gauge_cls(
                 f"vllm:kvd_{name}", meaning, self._labelnames, multiprocess_mode="mostrecent"
             )
-        for name, (meaning, label, values) in _COUNTERS.items():
-            self._metrics[name] = self._counter_cls(
-                f"vllm:kvd_{name}", meaning, [*self._labelnames, *filter(None, [label])]
-            )
+        for name, spec in _COUNTERS.items():
+            labels = list(self._labelnames)
+            keys = [name]
+            if spec.label:
+                labels.append(spec.label)
+                keys = [f"{name}/{value}" for value in spec.first_values]
+            self._metrics[name] = self._counter_cls(f"vllm:kvd_{name}", spec.meaning, labels)
             for engine in self.per_engine_labelvalues:
-                self.observe({f"{name}/{value}": 0 for value in values}, engine)
+                self.observe(dict.fromkeys(keys, 0), engine)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for key, amount in transfer_stats_data.items():
             name, _, value = key.partition("/")
-            metric = self._metrics[name].labels(
-                *self.per_engine_labelvalues[engine_idx], *filter(None, [value])
-            )
-            metric.set(amount) if name in _GAUGES else metric.inc(amount)
+            label_values = list(self.per_engine_labelvalues[engine_idx])
+            if value:
+                label_values.append(value)
+            metric = self._metrics[name].labels(*label_values)
+            if name in _GAUGES:
+                metric.set(amount)
+            else:
+                metric.inc(amount)

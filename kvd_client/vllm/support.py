@@ -17,11 +17,13 @@ check_internals = compat.check_release  # its released name
 def check_config(config: Any) -> None:
     parallel = config.parallel_config
     for kind in ("prefill_context", "decode_context"):
-        if (size := getattr(parallel, f"{kind}_parallel_size")) > 1:
+        size = getattr(parallel, f"{kind}_parallel_size")
+        if size > 1:
             refuse(f"{kind.replace('_', ' ')} parallelism ({kind}_parallel_size={size})")
     if parallel.distributed_executor_backend == "external_launcher":
         refuse("the external_launcher executor, whose ranks schedule apart")
-    if (drafter := config.speculative_config) and drafter.method not in _DRAFTERS:
+    drafter = config.speculative_config
+    if drafter and drafter.method not in _DRAFTERS:
         refuse(f"the drafter {drafter.method!r}", f"Use one of {', '.join(_DRAFTERS)}")
     if config.model_config.pooler_config and not config.model_config.is_prefix_caching_supported:
         refuse("pooling models that must compute their whole prompt")
@@ -69,9 +71,8 @@ def _check_group(config: Any, group: compat.CacheGroup) -> None:
     if group.retention is Retention.CHUNK:
         refuse(f"chunked local attention ({group.kind})", "Add --disable-hybrid-kv-cache-manager")
     if group.retention is Retention.UNKNOWN:
-        refuse(
-            f"{'ring buffers' if 'CircularBuffer' in group.kind else 'this kind of cache group'} ({group.kind})"
-        )
+        what = "ring buffers" if "CircularBuffer" in group.kind else "this kind of cache group"
+        refuse(f"{what} ({group.kind})")
     if group.retention is Retention.STATE and not group.is_prefix_cacheable:
         refuse("recurrent states without prefix caching", "Add --enable-prefix-caching")
     if not group.is_prefix_cacheable:

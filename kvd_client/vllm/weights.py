@@ -10,16 +10,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..engine import files, sampling
 from ..errors import Unsupported
-from . import files, hub, sampling
+from . import hub
 
 _WHOLE = (".bin", ".gguf", ".pt", ".pth")
 # These differ only in how they read the same tensors.
 _PLAIN_FORMATS = {
-    *("auto", "hf", "mistral", "pt", "safetensors"),
-    *("fastsafetensors", "instanttensor", "runai_streamer"),
+    "auto",
+    "fastsafetensors",
+    "hf",
+    "instanttensor",
+    "mistral",
+    "pt",
+    "runai_streamer",
+    "safetensors",
 }
-# These read the model's directory too. Any other may take weights from a cache or a server of its own.
+# These read the model's directory too. Any other format may have a cache or a server of its own.
 _OTHER_FILE_FORMATS = {"bitsandbytes", "gguf", "runai_streamer_sharded", "sharded_state"}
 # What a malformed file raises.
 UNREADABLE = (OSError, ValueError, LookupError, TypeError, MemoryError, OverflowError)
@@ -47,11 +54,8 @@ def describe(model: Any, load_config: Any, digester: Digester = sampling.digest_
     if model.model_weights:  # a store other than `model`
         raise _unknown(model)
     if load_format not in _PLAIN_FORMATS | _OTHER_FILE_FORMATS:
-        return Weights(
-            "",
-            None,
-            doubt=f"kvd cannot tell which weights --load-format {load_format} reads; set weights_id",
-        )
+        doubt = f"kvd cannot tell which weights --load-format {load_format} reads; set weights_id"
+        return Weights("", None, doubt=doubt)
     source = hub.directory_of(model.model, model.revision, load_config.download_dir)
     commit = hub.commit_of(source)
     present = _weight_files(source)
@@ -61,28 +65,31 @@ def describe(model: Any, load_config: Any, digester: Digester = sampling.digest_
     # One directory can hold the weights in several forms, which need not agree.
     is_mistral = any(map(_is_consolidated, present))
     if commit and all(map(hub.is_as_downloaded, loaded)):
-        form = "hf" if is_mistral and not any(map(_is_consolidated, loaded)) else kind
-        form = "pt" if load_format == "pt" else form
+        if load_format == "pt":
+            form = "pt"
+        elif is_mistral and not any(map(_is_consolidated, loaded)):
+            form = "hf"
+        else:
+            form = kind
         return Weights(f"{form}:{commit}", f"{load_format}:{commit}", _moving_refs(model, source))
     if not loaded:
         raise _unknown(model)
 
-    is_unambiguous = loaded == [
-        path for path in present if _is_consolidated(path) == _is_consolidated(loaded[0])
-    ]
-    had_name = (
-        is_unambiguous and not commit and (load_format in _PLAIN_FORMATS or kind == load_format)
-    )
+    # kvd 0.1 digested all the files that were present, which did not always say what was loaded.
+    is_consolidated = _is_consolidated(loaded[0])
+    of_same_form = [path for path in present if _is_consolidated(path) == is_consolidated]
+    has_no_options = load_format in _PLAIN_FORMATS or kind == load_format
+    had_name = loaded == of_same_form and not commit and has_no_options
     digests = digester(present if had_name else loaded)
     name = f"{kind}:{sampling.combine(digests[path] for path in loaded)}"
-    former_name = (
-        f"{load_format}:{sampling.combine(digests[path] for path in present)}" if had_name else None
-    )
+    former_name = None
+    if had_name:
+        former_name = f"{load_format}:{sampling.combine(digests[path] for path in present)}"
     return Weights(name, former_name, [*loaded, *files.visible(source, "*.safetensors.index.json")])
 
 
 def digest_files(source: Path) -> str | None:
-    """Of all the weight files in a directory, or of one file."""
+    """The digest of all the weight files in a directory, or of one file."""
     digests = sampling.digest_each(_weight_files(source))
     return sampling.combine(digests.values()) if digests else None
 
@@ -92,11 +99,9 @@ def _kind(load_config: Any) -> str:
     if load_format in _PLAIN_FORMATS:
         return "auto"
     options = load_config.model_loader_extra_config  # which may say what to load
-    return (
-        f"{load_format} {json.dumps(options, sort_keys=True, default=repr)}"
-        if options
-        else load_format
-    )
+    if not options:
+        return load_format
+    return f"{load_format} {json.dumps(options, sort_keys=True, default=repr)}"
 
 
 def _weight_files(source: Path) -> list[Path]:
@@ -107,7 +112,7 @@ def _weight_files(source: Path) -> list[Path]:
 
 
 def _loaded_files(source: Path, load_format: str) -> list[Path]:
-    """As vLLM's default loader chooses among safetensors files. Empty if any file may be read."""
+    """The files that vLLM's default loader chooses, or none if it may read any."""
     if load_format not in _PLAIN_FORMATS:
         return []
     if load_format == "pt":
@@ -126,7 +131,7 @@ def _is_consolidated(path: Path) -> bool:
 
 
 def _moving_refs(model: Any, snapshot: Path) -> list[Path]:
-    """Where vLLM has not pinned a commit, the branch may have moved since it loaded the weights."""
+    """If vLLM has not pinned a commit, the branch may have moved since it loaded the weights."""
     if getattr(model.revision, "resolved", None) or Path(model.model).exists():
         return []
     ref = snapshot.parent.parent / "refs" / (model.revision or "main")
@@ -135,6 +140,6 @@ def _moving_refs(model: Any, snapshot: Path) -> list[Path]:
 
 def _unknown(model: Any) -> Unsupported:
     return Unsupported(
-        f"kvd cannot tell which weights {model.model!r} has. Set weights_id in kv_connector_extra_config "
-        "to a string that changes whenever they do"
+        f"kvd cannot tell which weights {model.model!r} has. "
+        "Set weights_id in kv_connector_extra_config to a string that changes whenever they do"
     )

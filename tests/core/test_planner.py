@@ -1,8 +1,8 @@
 import itertools
 
 from kvd_client import Layout, Namespace
-from kvd_client.vllm import planner
-from kvd_client.vllm.planner import Group
+from kvd_client.engine import planner
+from kvd_client.engine.planner import Group
 
 SIZES = planner.Sizes((Group(4),), engine_blocks=100, longest_request_blocks=20)
 

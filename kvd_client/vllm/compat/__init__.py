@@ -10,16 +10,17 @@ module for the rest. Two rules hold here:
   attention, and kvd would store blocks that hold no KV.
 
 vLLM is imported only inside functions, so that a release that lacks a module gets kvd's message.
-`compat.release` checks what the installed vLLM has, and `compat.engine` reaches into a running engine.
+`compat.release` checks what the installed vLLM has, and `compat.engine` reaches into a running
+engine.
 """
 
 import dataclasses
 import enum
 import importlib
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from ...engine.trace import Tier
 from ...errors import Unsupported
 from .release import HASHING, RELEASES, UPGRADE, check_release, features
 
@@ -112,15 +113,27 @@ def has_plain_pages(spec: Any) -> bool:
 
 # Fields of a spec that say how its blocks are managed, and that moved out of it in some release.
 _NOT_FORMAT = {
-    *("attention_chunk_size", "extra_retained_tokens", "sliding_window", "max_tp_shards"),
-    *("cache_role", "is_index_group_leader", "topk_buffer_width"),
-    *("non_causal", "non_causal_multi_token_decode", "mamba_cache_mode", "num_speculative_blocks"),
-    *("num_prefill_checkpoint_blocks", "prefill_checkpoint_alignment"),
+    "attention_chunk_size",
+    "cache_role",
+    "extra_retained_tokens",
+    "is_index_group_leader",
+    "mamba_cache_mode",
+    "max_tp_shards",
+    "non_causal",
+    "non_causal_multi_token_decode",
+    "num_prefill_checkpoint_blocks",
+    "num_speculative_blocks",
+    "prefill_checkpoint_alignment",
+    "sliding_window",
+    "topk_buffer_width",
 }
 
 
 def page_format(spec: Any, described: Mapping[str, Any]) -> str:
-    """Without the spec's class, and without fields at their default, which older releases lack."""
+    """Describes a page in terms that all releases have.
+
+    It leaves out the spec's class, and the fields at their default, which older releases lack.
+    """
     defaults = {field.name: field.default for field in dataclasses.fields(spec)}
     kept = {
         name: value
@@ -162,8 +175,11 @@ def started_ns(config: Any) -> int:
 def models_of(worker: Any) -> dict[str, Any]:
     if worker is None:
         return {}
+    models = {"model": worker.get_model()}
     draft = worker.get_draft_model() if worker.vllm_config.speculative_config else None
-    return {"model": worker.get_model()} | ({} if draft is None else {"draft": draft})
+    if draft is not None:
+        models["draft"] = draft
+    return models
 
 
 def moves_weights(config: Any) -> bool:
@@ -176,12 +192,13 @@ def moves_weights(config: Any) -> bool:
 def hidden_switches(config: Any, model: Any) -> dict[str, Any]:
     """What a multimodal model's language model has changed in its own copy of the config."""
     given = config.model_config.hf_text_config
-    copies = {
-        id(own): own
-        for module in (model.modules() if model is not None else ())
-        if type(own := vars(module).get("config")) is type(given) and own is not given
-    }
-    # Llama 4 always sets this, by the longest request, so the value that it was given means nothing.
+    modules = model.modules() if model is not None else ()
+    copies = {}  # by id, since many modules share one copy
+    for module in modules:
+        own = vars(module).get("config")
+        if type(own) is type(given) and own is not given:
+            copies[id(own)] = own
+    # Llama 4 always sets this by the longest request, so the value that it was given means nothing.
     before = given.to_dict() | {"attn_temperature_tuning": None}
     return {
         f"language_model.{name}"[:128]: value
@@ -223,10 +240,15 @@ def drops_last_block(config: Any) -> bool:
     return bool(drafter.use_eagle_block_drop())
 
 
-def extra_keys(request: Any, start: int, stop: int, first_media: int = 0) -> tuple[Any, int]:
-    """What is hashed beside these tokens, and the number of the next image to consider."""
+class ExtraKeys(NamedTuple):
+    keys: Any
+    next_media: int  # the number of the first image that later tokens may belong to
+
+
+def extra_keys(request: Any, start: int, stop: int, first_media: int = 0) -> ExtraKeys:
+    """What vLLM hashes beside these tokens, such as the cache salt, the adapter and images."""
     keys, next_media = _hashing().generate_block_hash_extra_keys(request, start, stop, first_media)
-    return keys, next_media
+    return ExtraKeys(keys, next_media)
 
 
 def event_extra_keys(keys: list[Any]) -> Any:
@@ -273,24 +295,11 @@ def after_local_reset(block_pool: Any, callback: Callable[[], None]) -> None:
     block_pool.reset_prefix_cache = reset_and_report
 
 
-def hit_source(tier: str) -> Any:
-    """vLLM asks for it from 0.32."""
+def hit_source(tier: Tier) -> Any:
+    """vLLM's name for the tier, which it asks for from 0.32."""
     from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-    return CacheHitSource("p2p" if tier == "peer" else tier)
-
-
-def multi_connector_config() -> Any:
-    """The engine's own `KVTransferConfig` if a MultiConnector is making this connector, else None.
-
-    A MultiConnector gives its children only copies.
-    """
-    frame = inspect.currentframe()
-    while frame:
-        if frame.f_code.co_qualname == "MultiConnector.__init__":
-            return frame.f_locals["vllm_config"].kv_transfer_config
-        frame = frame.f_back
-    return None
+    return CacheHitSource("p2p" if tier is Tier.PEER else tier.value)
 
 
 # Memory

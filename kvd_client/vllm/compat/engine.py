@@ -1,8 +1,15 @@
 """What kvd must know of a running engine, and what it must change there, that no hook offers.
 
-vLLM does not tell a connector that the weights have changed or that a step has failed, and it cannot
-reset its cache while a load is under way. So the connector finds the engine core, the scheduler and
-the worker among its callers, and wraps some methods of those instances. Classes are left alone.
+vLLM does not tell a connector that the weights have changed or that a step has failed, and it
+cannot reset its cache while a load is under way. It gives a connector no reference to the engine
+core, the scheduler or the worker either. So the connector finds those among its callers, by their
+base classes, and wraps some of their methods.
+
+What must stay true:
+
+- Only instances are changed. vLLM's classes are left alone.
+- A wrapper calls the original exactly once, and returns its result.
+- `release.py` lists the private names that kvd relies on, so that a vLLM without one is refused.
 """
 
 import functools
@@ -11,6 +18,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.interface import PauseState, SchedulerInterface
 from vllm.v1.request import RequestStatus
@@ -26,8 +35,17 @@ def find_worker() -> Any:
     return _find_caller(WorkerBase)
 
 
+def worker_has_multi_connector() -> bool:
+    """Whether the connector that vLLM has registered for this worker is a MultiConnector."""
+    return has_kv_transfer_group() and isinstance(get_kv_transfer_group(), MultiConnector)
+
+
 class Engine:
-    """In the scheduler's process. Make it while vLLM makes its scheduler."""
+    """The engine core and the scheduler. Make this in `bind_kv_cache_manager`.
+
+    vLLM calls that hook from the scheduler's constructor, when the scheduler already has its
+    connector and has read its policy for failed loads.
+    """
 
     def __init__(self, kv_cache_manager: Any) -> None:
         from vllm.v1.engine.core import EngineCore
@@ -35,6 +53,15 @@ class Engine:
         self._core = _find_caller(EngineCore)  # None where a scheduler is driven on its own
         self._scheduler = _find_caller(SchedulerInterface)
         self._manager = kv_cache_manager
+
+    @property
+    def has_multi_connector(self) -> bool:
+        """A MultiConnector gives its children a config that does not show it, so ask its owner."""
+        return isinstance(self._scheduler.get_kv_connector(), MultiConnector)
+
+    @property
+    def recomputes_failed_loads(self) -> bool:
+        return bool(self._scheduler.recompute_kv_load_failures)
 
     @property
     def weights_version(self) -> str:
@@ -49,6 +76,11 @@ class Engine:
         """If so, the weights' memory may be unmapped."""
         return bool(self._core.is_sleeping()) if self._core else self.is_paused
 
+    def recompute_failed_loads(self) -> None:
+        """Changes the policy of the whole engine, and keeps the engine's config in step."""
+        self._scheduler.recompute_kv_load_failures = True
+        self._scheduler.vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
+
     def after_rpc(self, callback: Callable[[], None]) -> None:
         """Every route by which a user calls the workers leads through this one."""
         _after(self._core, "collective_rpc", callback)
@@ -61,7 +93,7 @@ class Engine:
         _after(self._scheduler, "reset_encoder_cache", callback)
 
     def before_output(self, callback: Callable[[Any], None]) -> None:
-        """Calls back with each step that has succeeded. A failed step's output is never applied."""
+        """Calls back with each step that succeeded. A failed step's output is never applied."""
 
         def update(
             original: Callable[..., Any], step: Any, *arguments: Any, **keywords: Any
@@ -72,13 +104,14 @@ class Engine:
         _wrap(self._scheduler, "update_from_output", update)
 
     def let_resets_succeed(
-        self, loading: Iterable[Any], held_blocks: Callable[[], Iterable[Any]]
+        self, loading: Iterable[Any], held_block_ids: Callable[[], Iterable[int]]
     ) -> None:
         """Makes vLLM's reset succeed whenever it would without kvd.
 
         `loading` are the requests that have blocks for a load, but have not run. They are preempted
         along with the running ones. Blocks that only copies hold lose their hashes like the rest.
         """
+        pool = self._manager.block_pool
 
         def reset(
             original: Callable[..., Any],
@@ -92,13 +125,13 @@ class Engine:
             return original(reset_running_requests, *rest, **named)
 
         def reset_pool(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-            # With a connector, a preempted request's blocks also wait for the steps in flight.
+            # vLLM resets only if all blocks are free. For that one test, count those as free too
+            # that only copies hold, or that wait for the steps in flight after a preemption.
+            held = [pool.blocks[block_id] for block_id in held_block_ids()]
             deferred = [block for _, blocks in self._scheduler.deferred_frees for block in blocks]
-            references = Counter(
-                block.block_id for block in [*held_blocks(), *deferred] if not block.is_null
-            )
+            references = Counter(block.block_id for block in held + deferred if not block.is_null)
             nearly_free = sum(
-                pool.blocks[number].ref_cnt == count for number, count in references.items()
+                pool.blocks[block_id].ref_cnt == count for block_id, count in references.items()
             )
             free = pool.get_num_free_blocks() + nearly_free
             pool.get_num_free_blocks = lambda: free
@@ -107,7 +140,6 @@ class Engine:
             finally:
                 del pool.get_num_free_blocks
 
-        pool = self._manager.block_pool
         _wrap(self._scheduler, "reset_prefix_cache", reset)
         _wrap(pool, "reset_prefix_cache", reset_pool)
 
@@ -138,11 +170,11 @@ class AdapterStore:
 
     def __init__(self, worker: Any, around_read: Callable[[Any, Callable[[], Any]], Any]) -> None:
         self._manager = worker.model_runner.lora_manager if worker else None
-        _wrap(
-            self._manager,
-            "_load_adapter",
-            lambda read, request: around_read(request, lambda: read(request)),
-        )
+
+        def load_adapter(original: Callable[[Any], Any], lora_request: Any) -> Any:
+            return around_read(lora_request, lambda: original(lora_request))
+
+        _wrap(self._manager, "_load_adapter", load_adapter)
 
     def holds(self, number: int) -> bool:
         return self._manager is not None and number in self._manager.list_adapters()
@@ -154,6 +186,7 @@ def is_read_from_files(lora_request: Any) -> bool:
 
 
 def _find_caller(kind: type) -> Any:
+    """The nearest object of this class that has a method on the call stack, or None."""
     frame = inspect.currentframe()
     while frame:
         if isinstance(frame.f_locals.get("self"), kind):
@@ -166,13 +199,14 @@ def _after(owner: Any, name: str, callback: Callable[[], None]) -> None:
     def call(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         try:
             return original(*arguments, **keywords)
-        finally:  # one that fails may have done half of its work
+        finally:  # A call that fails may have done half of its work.
             callback()
 
     _wrap(owner, name, call)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Makes calls of the method go to `wrapper`, with the original as its first argument."""
     if owner is None:
         return
     original = getattr(owner, name)

@@ -1,4 +1,8 @@
-"""Whether the installed vLLM has all that kvd relies on, and which of several ways it does each thing."""
+"""Checks that the installed vLLM has all that kvd relies on, and finds how it does each thing.
+
+The tables below list vLLM's names. Where releases do one thing in different ways, there is a table
+for each way, and one of them must be complete. `features` then tells the rest of `compat` which.
+"""
 
 import functools
 import importlib
@@ -29,6 +33,8 @@ _IN_EVERY_RELEASE: _Names = {
         "get_transfer_results has_pending_block_frees has_pending_push_work on_new_request "
         "requires_kv_delivery reset_cache"
     ),
+    "vllm.distributed.kv_transfer": "get_kv_transfer_group has_kv_transfer_group",
+    "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector": "MultiConnector",
     "vllm.config:VllmConfig": "instance_id num_prefill_lookahead_tokens",
     "vllm.config:ParallelConfig": "enable_eplb enable_fault_tolerance",
     "vllm.config.offload:PrefetchOffloadConfig": "offload_group_size",
@@ -36,17 +42,25 @@ _IN_EVERY_RELEASE: _Names = {
     "vllm.config.kv_transfer:KVTransferConfig": "kv_load_failure_policy",
     "vllm.model_executor.layers.attention": "PrefillPrefixLMAttention",
     HASHING: (
-        "generate_block_hash_extra_keys maybe_convert_block_hash resolve_kv_cache_block_sizes to_event_extra_keys"
+        "generate_block_hash_extra_keys maybe_convert_block_hash resolve_kv_cache_block_sizes "
+        "to_event_extra_keys"
     ),
     "vllm.v1.core.block_pool:BlockPool": "touch free_blocks get_num_free_blocks reset_prefix_cache",
-    _SCHEDULER: "deferred_frees failed_recving_kv_req_ids pause_state reset_encoder_cache reset_prefix_cache",
-    "vllm.v1.engine.core:EngineCore": "add_lora collective_rpc get_weight_version is_sleeping remove_lora",
+    _SCHEDULER: (
+        "deferred_frees failed_recving_kv_req_ids get_kv_connector pause_state "
+        "recompute_kv_load_failures reset_encoder_cache reset_prefix_cache update_from_output "
+        "vllm_config"
+    ),
+    "vllm.v1.engine.core:EngineCore": (
+        "add_lora collective_rpc get_weight_version is_sleeping remove_lora"
+    ),
     "vllm.lora.worker_manager:WorkerLoRAManager": "_load_adapter list_adapters",
     "vllm.v1.worker.worker_base:WorkerBase": "compile_or_warm_up_model get_model",
     "vllm.v1.core.kv_cache_manager:KVCacheManager": "get_block_ids kv_cache_event_metadata",
     "vllm.v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads",
     f"{_SPECS}:AttentionSpec": (
-        "kv_quant_mode max_tp_shards num_head_slots page_size_padded real_page_size_bytes tokens_per_state"
+        "kv_quant_mode max_tp_shards num_head_slots page_size_padded real_page_size_bytes "
+        "tokens_per_state"
     ),
     f"{_SPECS}:KVCacheConfig": "kv_cache_layout",
     f"{_SPECS}:KVCacheTensor": "layers layer_stride block_stride offset",
@@ -91,7 +105,7 @@ _ONE_OF_EACH = (
     (_SKIPS_EXTERNAL_KV, _SKIPS_PREFIX_CACHE),
 )
 
-# From 0.35 the scheduler keeps a tally of its queue's work, which must hear of a change to a request.
+# From 0.35 the scheduler keeps a tally of its queue's work. It must hear when a request changes.
 _TALLY: _Names = {_SCHEDULER: "queued_workload_tally"}
 _TALLY_REFRESH: _Names = {_SCHEDULER: "_refresh_queued_workload"}
 
@@ -104,7 +118,11 @@ def check_release() -> None:
 
     features.cache_clear()
     supported = f"{RELEASES[0]} to {RELEASES[-1]}"
-    missing = [name for ways in _ONE_OF_EACH for name in min(map(_missing, ways), key=len)]
+    missing: list[str] = []
+    for ways in _ONE_OF_EACH:
+        # The way that is nearest to complete is the one that this release is likely to mean.
+        nearest = min((_missing(way) for way in ways), key=len)
+        missing += nearest
     if features().tally:
         missing += _missing(_TALLY_REFRESH)
     if missing:

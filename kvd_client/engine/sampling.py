@@ -1,4 +1,7 @@
-"""The digest of a weights file. It names entries that users have stored, so it must never change."""
+"""The digest of a weights file, from samples of its tensors.
+
+The digest is part of the names of entries that users have stored, so it must never change.
+"""
 
 import hashlib
 import json

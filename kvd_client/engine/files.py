@@ -1,6 +1,6 @@
 """Whether a path still leads to what it led to when the engine started.
 
-vLLM makes the connector only after it has read the model, so kvd cannot look at the files first. It
+An engine makes its shim only after it has read the model, so kvd cannot look at the files first. It
 goes by their inodes' change times, which no program can set.
 """
 
@@ -13,7 +13,7 @@ _MOST_LINKS = 40  # as in Linux
 
 
 def visible(directory: Path, pattern: str) -> list[Path]:
-    """vLLM passes over hidden files, such as the `._` twins that a Mac leaves."""
+    """Loaders pass over hidden files, such as the `._` twins that a Mac leaves."""
     return sorted(path for path in directory.glob(pattern) if not path.name.startswith("."))
 
 

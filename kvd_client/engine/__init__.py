@@ -1,0 +1,25 @@
+"""What the shim of any engine needs. Nothing here imports an engine or torch.
+
+A shim translates. It turns its engine's objects into the plain data of this package, calls a
+`RequestTracker` from the engine's scheduler, and carries the resulting jobs to its workers.
+
+In the scheduler's process:
+
+    request.py      the state of a request, and the allowed changes; start reading here
+    tracker.py      `RequestTracker`, which a shim calls for each event in a request's life
+    loads.py        from a lookup to an offer of tokens, and from the offer to a load job
+    stores.py       from computed tokens to a store job
+    handoffs.py     tickets for disaggregated prefill
+    lookups.py      open lookups, with their limits and deadlines
+    holds.py        references on the engine blocks that the daemon may read or write
+    planner.py      the arithmetic of tokens and blocks
+    trace.py        what happened to a request, for its line in the log
+
+In each worker:
+
+    attachments.py  a rank's shard of the KV cache, attached to the daemon
+    copies.py       copies under way, with their deadlines
+
+`jobs.py` has what the two sides send each other, and `options.py` has the user's options.
+`files.py` and `sampling.py` help a shim to name the weights.
+"""

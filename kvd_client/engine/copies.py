@@ -1,0 +1,124 @@
+"""A worker's copies under way, with their deadlines.
+
+A copy has two endings. Its request learns the result when the copy ends or misses its deadline,
+whichever comes first, so that a frozen daemon holds no request up. Its blocks are free only when
+the daemon has really answered or died.
+
+What must stay true:
+
+- Every job is reported as ended exactly once, even one for which this rank had nothing to copy.
+- Every load has exactly one result. One that was overdue has failed, however it ends.
+"""
+
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..futures import Future
+from ..layout import Namespace
+from .jobs import JobReports, LoadJob, LoadRefusal, StoreJob
+from .log import Throttled
+
+_SLOWEST_BYTES_PER_SECOND = 100e6  # A deadline allows for this speed on top of the timeout.
+
+
+@dataclass
+class EndedLoads:
+    """Request ids."""
+
+    succeeded: set[str] = field(default_factory=set)
+    failed: set[str] = field(default_factory=set)
+
+
+@dataclass
+class _Copy:
+    futures: list[Future[Any]]
+    deadline: float
+    request_id: str | None  # None for a store
+    refusal: LoadRefusal | None
+    is_overdue: bool = False
+
+    def trouble(self) -> Exception | LoadRefusal | None:
+        """Why the copy has failed, once all its futures are done."""
+        return first_error(self.futures) or self.refusal
+
+
+class Copies:
+    def __init__(
+        self, namespaces: Sequence[Namespace], timeout: float, log: logging.Logger
+    ) -> None:
+        """`namespaces` has one for each cache group, and gives the size of its entries."""
+        self._entry_bytes = [namespace.entry_bytes for namespace in namespaces]
+        self._timeout = timeout
+        self._copies: dict[int, _Copy] = {}  # by job
+        self._reports = JobReports()
+        self._throttled = Throttled(log)
+
+    @property
+    def jobs(self) -> set[int]:
+        """The numbers of the jobs that have not ended."""
+        return set(self._copies)
+
+    def add_load(self, job: LoadJob, futures: list[Future[Any]]) -> None:
+        self._copies[job.number] = _Copy(futures, self._deadline(job), job.request_id, job.refusal)
+
+    def add_store(self, job: StoreJob, futures: list[Future[Any]]) -> None:
+        self._copies[job.number] = _Copy(futures, self._deadline(job), None, None)
+
+    def poll(self) -> EndedLoads:
+        """Returns the loads that have ended or missed their deadline since the last call."""
+        loads = EndedLoads()
+        now = time.monotonic()
+        for job, copy in list(self._copies.items()):
+            if all(future.done() for future in copy.futures):
+                del self._copies[job]
+                self._reports.ended.append(job)
+                if not copy.is_overdue:
+                    self._conclude(copy, copy.trouble(), loads)
+            elif now > copy.deadline and not copy.is_overdue:
+                copy.is_overdue = True
+                self._reports.overdue.append(job)
+                self._conclude(copy, "the daemon missed its deadline", loads)
+        return loads
+
+    def take_reports(self) -> JobReports:
+        """What `poll` has found since the last call, for the scheduler."""
+        reports = self._reports
+        self._reports = JobReports()
+        return reports
+
+    def wait(self, deadline: float) -> None:
+        """Waits for the copies that are not overdue."""
+        for copy in self._copies.values():
+            if not copy.is_overdue:
+                wait_for_all(copy.futures, deadline)
+
+    def _deadline(self, job: LoadJob | StoreJob) -> float:
+        nbytes = sum(len(part.block_ids) * self._entry_bytes[part.group] for part in job.parts)
+        return time.monotonic() + self._timeout + nbytes / _SLOWEST_BYTES_PER_SECOND
+
+    def _conclude(self, copy: _Copy, trouble: Exception | str | None, loads: EndedLoads) -> None:
+        if copy.request_id is None:
+            if trouble is not None:
+                self._throttled.warning("a store failed: %s", trouble)
+        elif trouble is None:
+            loads.succeeded.add(copy.request_id)
+        else:
+            loads.failed.add(copy.request_id)
+            self._throttled.warning("a load failed: %s", trouble)
+
+
+def wait_for_all(futures: Iterable[Future[Any]], deadline: float) -> bool:
+    """Whether all the futures are done by the deadline, which is on the monotonic clock."""
+    return all(future.wait(max(0.0, deadline - time.monotonic())) for future in futures)
+
+
+def first_error(futures: Iterable[Future[Any]]) -> Exception | None:
+    """The futures must be done."""
+    for future in futures:
+        error = future.exception()
+        if error:
+            return error
+    return None

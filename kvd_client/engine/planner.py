@@ -1,0 +1,164 @@
+"""Works out which blocks to look up, load and store. This is pure arithmetic.
+
+A cache group is a set of layers that keep the same tokens: all of them, a sliding window, or a
+recurrent state. Each group has its own blocks. A range in this file counts blocks from the start of
+a request; it does not hold the engine's block ids.
+
+What must stay true:
+
+- The last token of a request is never loaded, because the engine must run it to sample.
+- A load reads only blocks that the lookup has pinned.
+- A block is stored only when both its hash and its KV exist.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..layout import Namespace
+from ..wire import MAX_BLOCKS, Want
+
+
+class Group(NamedTuple):
+    block_tokens: int
+    hashes_a_block: int = 1
+    retained: int = 0  # the tokens before a position that computing it needs; 0 for all
+    is_state: bool = False  # a block is a recurrent state, which is good for one position only
+
+    def first_needed(self, tokens: int) -> int:
+        """The first block that is needed to compute on from `tokens`."""
+        if not self.retained:
+            return 0
+        return max(0, tokens - self.retained) // self.block_tokens
+
+    def blocks_in(self, tokens: int) -> int:
+        """The number of blocks that hold `tokens`, a partial last one included."""
+        return (tokens + self.block_tokens - 1) // self.block_tokens
+
+    def keys(self, hashes: Sequence[bytes], start: int, stop: int) -> list[bytes]:
+        """The keys of the blocks from `start` to `stop`. A block's key is its last hash."""
+        step = self.hashes_a_block
+        first = (start + 1) * step - 1
+        return list(hashes[first : stop * step : step])
+
+
+class Sizes(NamedTuple):
+    groups: tuple[Group, ...]
+    engine_blocks: int
+    longest_request_blocks: int
+    # A drafter's KV depends on the next token. If a block's hash does not cover that token, only
+    # the next block vouches for it, and so a hit drops its last block.
+    drops_last_block: bool = False
+    held_back: int = 1  # prompt tokens that a decoder computes itself
+    hash_lookahead: int = 0  # tokens after a block that its hash covers too
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether any prefix of a hit is a hit too."""
+        return not any(group.retained for group in self.groups)
+
+    @property
+    def has_states(self) -> bool:
+        return any(group.is_state for group in self.groups)
+
+    @property
+    def block_tokens(self) -> int:
+        return min(group.block_tokens for group in self.groups)
+
+
+def hold_limit(sizes: Sizes) -> int:
+    """The most engine blocks that copies may hold.
+
+    While kvd copies a block, the engine cannot reuse it. So that a frozen daemon stops no request,
+    kvd leaves enough blocks free for the longest one. It may always hold half, though.
+    """
+    return max(sizes.engine_blocks - sizes.longest_request_blocks, sizes.engine_blocks // 2)
+
+
+def wants(
+    sizes: Sizes, namespaces: Sequence[Namespace], hashes: Sequence[bytes], request_tokens: int
+) -> list[Want]:
+    """The lookup for a request, with one `Want` for each group.
+
+    The engine must run the last token. So a state must stop short of that token, and a window must
+    reach one token further back.
+    """
+    result = []
+    for group, namespace in zip(sizes.groups, namespaces, strict=True):
+        if group.is_state:
+            usable_tokens = request_tokens - 1
+            window = 1
+            beyond = 0
+        else:
+            usable_tokens = request_tokens
+            window = group.blocks_in(group.retained + 1) if group.retained else 0
+            beyond = 1 if sizes.drops_last_block else 0
+        blocks = min(usable_tokens // group.block_tokens, MAX_BLOCKS)
+        keys = group.keys(hashes, 0, blocks)
+        result.append(Want(namespace, keys, min(window, MAX_BLOCKS), beyond))
+    return result
+
+
+def handoff_tokens(sizes: Sizes, prompt_tokens: int) -> int:
+    """The number of tokens that a prefill hands over.
+
+    A prefill with states never sees the tokens after these. Every full block needs its hash, so the
+    partial last block must have all the tokens that the hash before it looks ahead to.
+    """
+    tokens = prompt_tokens - sizes.held_back
+    in_last_block = tokens % sizes.block_tokens
+    if sizes.has_states and tokens > in_last_block and in_last_block < sizes.hash_lookahead:
+        return tokens - in_last_block - 1
+    return tokens
+
+
+def handoff_wants(
+    sizes: Sizes, namespaces: Sequence[Namespace], hashes: Sequence[bytes], tokens: int, tail: bytes
+) -> list[Want]:
+    """Exactly the blocks that are needed to compute on from `tokens`.
+
+    A partial last block has no hash, so it goes under the key `tail`.
+    """
+    result = []
+    for group, namespace in zip(sizes.groups, namespaces, strict=True):
+        keys = group.keys(hashes, 0, tokens // group.block_tokens)
+        if tokens % group.block_tokens:
+            keys.append(tail)
+        window = len(keys) - group.first_needed(tokens) if group.retained else 0
+        result.append(Want(namespace, keys, window))
+    return result
+
+
+def load_ranges(sizes: Sizes, local_tokens: int, end: int) -> list[range]:
+    """For each group, the blocks to load so that the engine can compute on from token `end`."""
+    ranges = []
+    for group in sizes.groups:
+        start = max(local_tokens // group.block_tokens, group.first_needed(end))
+        ranges.append(range(start, group.blocks_in(end)))
+    return ranges
+
+
+def offer(
+    sizes: Sizes, request_tokens: int, local_tokens: int, hit_tokens: int, least: int, room: int
+) -> int:
+    """The tokens to claim beyond the engine's own hit.
+
+    The result is either 0, or `least` tokens or more that fit into `room` blocks.
+    """
+    end = min(hit_tokens, request_tokens - 1)
+    if end < hit_tokens and sizes.has_states:
+        return 0
+    needed_blocks = sum(len(blocks) for blocks in load_ranges(sizes, local_tokens, end))
+    if needed_blocks > room:
+        if not sizes.is_plain:
+            return 0
+        local_blocks = local_tokens // sizes.block_tokens
+        end = (local_blocks + room // len(sizes.groups)) * sizes.block_tokens
+    tokens = end - local_tokens
+    return tokens if tokens >= least else 0
+
+
+def store_range(group: Group, stored_blocks: int, computed_tokens: int, hashes: int) -> range:
+    """The blocks that are ready to store. The last token sampled has a hash, but no KV yet."""
+    computed_blocks = computed_tokens // group.block_tokens
+    hashed_blocks = hashes // group.hashes_a_block
+    return range(stored_blocks, min(computed_blocks, hashed_blocks))

@@ -1,0 +1,141 @@
+"""Chooses the blocks of a request to store in one step.
+
+`TrackedRequest.stored_blocks` marks, for each group, how far the daemon has the request. A plan
+takes what lies between that mark and the computed tokens, and moves the mark on. What does not fit
+within the limit on held blocks is left for a later step.
+
+What must stay true:
+
+- Only full blocks go under a hash. The partial last blocks of a hand-off go under its `tail` key.
+- The null block is never stored.
+- A recurrent state is stored only for the exact position that it was computed for.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from . import planner
+from .jobs import NULL_BLOCK, StorePart
+from .request import Prefill, TrackedRequest
+
+
+class SavedState(NamedTuple):
+    """A recurrent state that the engine has set aside in this step, so that it can be stored."""
+
+    group: int
+    block_id: int
+    tokens: int  # which the state covers
+
+
+class _Tail(NamedTuple):
+    """The last block of a hand-off in one group."""
+
+    group: int
+    start: int
+    keys: list[bytes]
+    block_ids: list[int]
+    is_full: bool
+
+
+def is_due(sizes: planner.Sizes, request: TrackedRequest, computed_tokens: int) -> bool:
+    """Whether a block may be ready. This is cheap, and false in most steps of a decode."""
+    if request.prefill and request.prefill.awaits_store:
+        return True
+    return any(
+        not group.is_state and (stored + 1) * group.block_tokens <= computed_tokens
+        for group, stored in zip(sizes.groups, request.stored_blocks, strict=True)
+    )
+
+
+def owed(sizes: planner.Sizes, request: TrackedRequest) -> int:
+    """The number of blocks that a hand-off has yet to store."""
+    prefill = request.prefill
+    if prefill is None or prefill.is_stored:
+        return 0
+    return sum(
+        1 if group.is_state else max(1, group.blocks_in(prefill.handoff.tokens) - stored)
+        for group, stored in zip(sizes.groups, request.stored_blocks, strict=True)
+    )
+
+
+class StorePlan:
+    """Collects at most `room` blocks of one request in `parts`."""
+
+    def __init__(
+        self, sizes: planner.Sizes, request: TrackedRequest, table: Sequence[list[int]], room: int
+    ) -> None:
+        self.parts: list[StorePart] = []
+        self._sizes = sizes
+        self._hashes = request.hashes
+        self._stored = request.stored_blocks  # the request's own list, which the plan updates
+        self._table = table
+        self._room = room
+
+    def add_blocks(self, computed_tokens: int) -> None:
+        """Adds the full blocks of the attention groups."""
+        for number, group in enumerate(self._sizes.groups):
+            if group.is_state:
+                continue
+            block_ids = self._table[number]
+            stored = self._stored[number]
+            ready = planner.store_range(group, stored, computed_tokens, len(self._hashes))
+            # Blocks that have left the window come before all the others.
+            start = ready.start + block_ids[ready.start : ready.stop].count(NULL_BLOCK)
+            stop = min(ready.stop, start + self._room)
+            if start < stop:
+                keys = group.keys(self._hashes, start, stop)
+                self._add(number, start, keys, block_ids[start:stop])
+            self._stored[number] = max(stored, stop)
+
+    def add_states(self, states: Sequence[SavedState]) -> None:
+        """Adds the states that lie on the edge of a block, and so have a hash."""
+        for state in states:
+            group = self._sizes.groups[state.group]
+            blocks, extra_tokens = divmod(state.tokens, group.block_tokens)
+            if not self._room or extra_tokens or blocks == self._stored[state.group]:
+                continue
+            keys = group.keys(self._hashes, blocks - 1, blocks)
+            if keys:
+                self._add(state.group, blocks - 1, keys, [state.block_id])
+                self._stored[state.group] = blocks
+
+    def add_tails(self, prefill: Prefill, computed_tokens: int) -> None:
+        """Adds the last blocks of a hand-off, either for all groups or for none."""
+        tokens = prefill.handoff.tokens
+        if computed_tokens < tokens or (self._sizes.has_states and computed_tokens != tokens):
+            return
+        tails = self._tails(prefill)
+        if tails is None or len(tails) > self._room:
+            return
+        for tail in tails:
+            self._add(tail.group, tail.start, tail.keys, tail.block_ids)
+            if tail.is_full:
+                self._stored[tail.group] = tail.start + 1
+        prefill.is_stored = True
+
+    def _tails(self, prefill: Prefill) -> list[_Tail] | None:
+        """Returns None if a needed block is gone, or if full blocks have yet to be stored."""
+        tokens = prefill.handoff.tokens
+        tails = []
+        for number, group in enumerate(self._sizes.groups):
+            full_blocks, extra_tokens = divmod(tokens, group.block_tokens)
+            stored = self._stored[number]
+            needed = self._table[number][group.first_needed(tokens) : group.blocks_in(tokens)]
+            if NULL_BLOCK in needed or (stored < full_blocks and not group.is_state):
+                return None
+            if extra_tokens:
+                keys = [prefill.handoff.tail]
+                tails.append(_Tail(number, full_blocks, keys, needed[-1:], is_full=False))
+            elif group.is_state and stored != full_blocks:
+                keys = group.keys(self._hashes, full_blocks - 1, full_blocks)
+                tails.append(_Tail(number, full_blocks - 1, keys, needed[-1:], is_full=True))
+        return tails
+
+    def _add(self, number: int, start: int, keys: list[bytes], block_ids: list[int]) -> None:
+        group = self._sizes.groups[number]
+        parent = group.keys(self._hashes, start - 1, start)[0] if start else None
+        part = StorePart(
+            number, keys, parent, chained=not group.retained, block_ids=block_ids, start=start
+        )
+        self.parts.append(part)
+        self._room -= len(block_ids)

@@ -1,0 +1,55 @@
+"""What happened to a request. A trace is only reported; no decision depends on it."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Tier(StrEnum):
+    """Where the daemon found the tokens of a load."""
+
+    HOST = "host"
+    DISK = "disk"
+    PEER = "peer"
+
+
+class MissReason(StrEnum):
+    """The shim's own reasons why a hit was not longer. The daemon's come in `Hit.reason`."""
+
+    CHANGED_WEIGHTS = "changed_weights"
+    HOLD_LIMIT = "hold_limit"
+    LOAD_FAILED = "load_failed"
+    NO_DAEMON = "no_daemon"
+    SILENT_DAEMON = "silent_daemon"
+
+
+class HandoffOutcome(StrEnum):
+    """What became of a ticket that found its blocks. Any other has the reason for its miss."""
+
+    LOADING = "loading"
+    HIT = "hit"
+    HOLD_LIMIT = "hold_limit"
+    FAILED = "failed"
+
+
+@dataclass
+class RequestTrace:
+    local_tokens: int = 0  # from the engine's own prefix cache
+    loaded_tokens: dict[Tier, int] = field(default_factory=dict)
+    peer: str | None = None
+    lookup_seconds: float = 0.0
+    load_seconds: float = 0.0
+    miss: MissReason | str | None = None  # a plain string is a reason that the daemon gave
+    handoff: HandoffOutcome | str | None = None
+
+    def line(self, prompt_tokens: int) -> str:
+        fields = [
+            f"prompt={prompt_tokens}",
+            f"local={self.local_tokens}",
+            *(f"{tier}={self.loaded_tokens.get(tier, 0)}" for tier in Tier),
+            f"from={self.peer or '-'}",
+            f"lookup_ms={1000 * self.lookup_seconds:.1f}",
+            f"load_ms={1000 * self.load_seconds:.1f}",
+            f"miss={self.miss or '-'}",
+            f"handoff={self.handoff or '-'}",
+        ]
+        return " ".join(fields)

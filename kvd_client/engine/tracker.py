@@ -1,0 +1,205 @@
+"""Takes each request through its states, and plans its load and its stores.
+
+A shim makes one `RequestTracker` in its engine's scheduler, and calls it from one thread:
+
+    a request arrives                  add
+    kvd can name its KV                set_key_space
+    there is time to look ahead        next_to_look_ahead, then look_ahead
+    the engine asks what kvd has       offer
+    the engine has allocated blocks    admit, which may return a load job
+    the workers report                 end_load, update
+    the engine runs the request        compute, then store, which may return a store job
+    the request ends                   finish
+    a step has been planned            end_step
+
+What must stay true:
+
+- No call blocks on the daemon for longer than `lookups.py` allows, or raises because of it.
+- Every job that is returned must reach every rank, or be given back to `holds`.
+- Only this file advances a request's state.
+- Hand-offs come first. Other stores leave them the room that they still need.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+from ..client import Client
+from . import planner, stores
+from .handoffs import Handoffs
+from .holds import EngineBlocks, Holds
+from .jobs import JobReports, LoadJob, StoreJob, Target
+from .loads import Loads
+from .log import Throttled
+from .lookups import Lookups
+from .request import KeySpace, RequestEvent, RequestState, TrackedRequest
+from .stores import SavedState
+
+
+class RequestTracker:
+    def __init__(
+        self,
+        client: Client,
+        sizes: planner.Sizes,
+        blocks: EngineBlocks,
+        *,
+        ranks: int,
+        lookup_timeout: float,
+        log: logging.Logger,
+    ) -> None:
+        self.holds = Holds(blocks, planner.hold_limit(sizes), ranks)
+        # For the engine's metrics, by "name" or "name/label value". The shim may clear it.
+        self.counts: Counter[str] = Counter()
+        self._client = client
+        self._sizes = sizes
+        self._blocks = blocks
+        self._lookups = Lookups(client, sizes, lookup_timeout, log)
+        self._loads = Loads(sizes, self._lookups, self.holds, blocks, self.counts, log)
+        self._handoffs = Handoffs(client, sizes, log)
+        self._queued: dict[str, TrackedRequest] = {}  # those in QUEUED, in order of arrival
+        self._prefills: dict[str, TrackedRequest] = {}
+        self._throttled = Throttled(log)
+
+    @property
+    def is_daemon_silent(self) -> bool:
+        return self._lookups.silent
+
+    def is_prefill(self, request_id: str) -> bool:
+        return request_id in self._prefills
+
+    def add(self, request: TrackedRequest, *, is_cacheable: bool = True) -> None:
+        request.stored_blocks = [0] * len(self._sizes.groups)
+        if not is_cacheable:
+            self._advance(request, RequestEvent.BYPASS)
+            return
+        self._queued[request.id] = request
+        if request.prefill:
+            self._prefills[request.id] = request
+
+    def set_key_space(self, request: TrackedRequest, key_space: KeySpace | None) -> None:
+        """Drops the request's lookup, its ticket and its record of stored blocks.
+
+        Give a key space only to a request that will compute from its start. None can be given at
+        any time, and stops its loads and stores.
+        """
+        request.key_space = None if request.state is RequestState.BYPASSED else key_space
+        request.forget_stored_blocks()
+        self._lookups.close(request.id)
+        if request.prefill:
+            self._handoffs.withdraw(request.prefill)
+
+    def next_to_look_ahead(self) -> TrackedRequest | None:
+        """The oldest queued request, if there is room for an early lookup."""
+        if not self._queued or self._lookups.silent or not self._lookups.has_room(early=True):
+            return None
+        return next(iter(self._queued.values()))
+
+    def look_ahead(self, request: TrackedRequest) -> None:
+        """Starts the request's lookup before the engine asks, if it can have a hit."""
+        self._advance(request, RequestEvent.LOOK_AHEAD)
+        has_keys = bool(request.hashes) or request.incoming_handoff is not None
+        if request.key_space and request.may_load and has_keys:
+            self._loads.look_up(request)
+
+    def offer(self, request: TrackedRequest, local_tokens: int) -> int | None:
+        """The tokens that a load would add to the engine's own hit, or None to be asked again."""
+        self._advance(request, RequestEvent.OFFER)
+        if request.state is not RequestState.WAITING:
+            return 0
+        return self._loads.offer(request, local_tokens)
+
+    def admit(self, request: TrackedRequest, claimed_tokens: int) -> LoadJob | None:
+        """The engine has given the request blocks, and takes `claimed_tokens` of the last offer.
+
+        An engine may call this again, with no tokens, when the load has ended.
+        """
+        self._loads.note_admission(request, claimed_tokens)
+        prefill = request.prefill
+        if prefill and prefill.ticket is None and request.key_space and not self._lookups.silent:
+            self._handoffs.issue(request, prefill)
+        job = None
+        if claimed_tokens:
+            job = self._loads.start(request, claimed_tokens)
+            self._advance(request, RequestEvent.START_LOAD)
+        else:
+            self._lookups.close(request.id)
+        if request.decode and request.decode.is_presented:
+            request.decode = None
+        return job
+
+    def end_load(self, request: TrackedRequest, *, succeeded: bool) -> None:
+        """Every rank has reported the load. One that has missed its deadline has failed."""
+        if request.state is RequestState.LOADING:
+            self._loads.end(request, succeeded=succeeded)
+        event = RequestEvent.LOAD_SUCCEEDED if succeeded else RequestEvent.LOAD_FAILED
+        self._advance(request, event)
+
+    def update(self, reports: JobReports) -> None:
+        self.holds.update(reports)
+        if reports.overdue:
+            self._lookups.missed_deadline()
+
+    def compute(self, request: TrackedRequest) -> None:
+        self._advance(request, RequestEvent.COMPUTE)
+
+    def is_store_due(self, request: TrackedRequest, computed_tokens: int) -> bool:
+        """A cheap test, by which a shim can skip its own checks before `store`."""
+        return stores.is_due(self._sizes, request, computed_tokens)
+
+    def store(
+        self, request: TrackedRequest, computed_tokens: int, states: Sequence[SavedState] = ()
+    ) -> StoreJob | None:
+        """Plans a store. The workers must start it after the KV of `computed_tokens` is written."""
+        key_space = request.key_space
+        if key_space is None or self._lookups.silent:
+            return None
+        boot = self._client.boot
+        if boot is None:
+            return None
+        if request.state is not RequestState.COMPUTING:
+            computed_tokens = 0
+        table = self._blocks.table(request.id)
+        plan = stores.StorePlan(self._sizes, request, table, self._room_for(request))
+        plan.add_blocks(computed_tokens)
+        if request.prefill and request.prefill.awaits_store:
+            plan.add_tails(request.prefill, computed_tokens)
+        plan.add_states(states)
+        if not plan.parts:
+            return None
+        number = self.holds.take([block_id for part in plan.parts for block_id in part.block_ids])
+        return StoreJob(number, boot, Target(key_space.name, key_space.salt), plan.parts)
+
+    def finish(self, request: TrackedRequest, *, succeeded: bool) -> str | None:
+        """Returns the ticket of a prefill, if it has a good one. Its copies go on."""
+        if request.state is RequestState.COMPUTING and not self.holds.room:
+            self._throttled.warning(
+                "blocks may go unstored: copies hold as many of the engine's blocks as they may"
+            )
+        self._advance(request, RequestEvent.FINISH)
+        self._lookups.close(request.id)
+        self._prefills.pop(request.id, None)
+        return self._handoffs.finish(request, succeeded=succeeded)
+
+    def end_step(self) -> None:
+        """Renews the leases of tickets and hits."""
+        for request in self._prefills.values():
+            assert request.prefill
+            self._handoffs.keep_alive(request.prefill)
+        self._lookups.end_step()
+
+    def _advance(self, request: TrackedRequest, event: RequestEvent) -> None:
+        state = request.state
+        self._queued.pop(request.id, None)  # No event leads back to QUEUED.
+        if not request.advance(event):
+            self._throttled.warning(
+                "kvd does not cache a request: it did not expect the event %s in the state %s",
+                event,
+                state,
+            )
+            self.set_key_space(request, None)
+
+    def _room_for(self, request: TrackedRequest) -> int:
+        room = self.holds.room
+        if not self.is_prefill(request.id):
+            room -= sum(stores.owed(self._sizes, prefill) for prefill in self._prefills.values())
+        return max(0, room)
