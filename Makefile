@@ -75,7 +75,7 @@ test-releases: full
 
 # 0.33 starts last, after its kernels are built, and would leave a core idle.
 test-on-0.33.0: WORKERS = -n 2
-test-on-0.33.0: MORE_TESTS = tests/engine/test_real_models.py::test_sliding_window_around_window_and_block_edges
+test-on-0.33.0: MORE_TESTS = tests/engine/test_real_models.py::test_sliding_window_around_window_and_block_edges tests/engine/released_connector.py
 test-on-0.34.0: MORE_TESTS = tests/engine/test_simulated_gpu.py
 test-on-%: release-%
 	$(FULL)-vllm-$*/bin/python -m pytest $(ON_A_LAYER) $(WORKERS) $(SELECTION) $(SCHEDULER_TESTS) $(MORE_TESTS) $(ARGS)

@@ -14,7 +14,7 @@ _DECODE_ERRORS = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
 
 
 class Encoder:
-    """Encodes into one reused buffer. Send the result with `copy=True`: the next call overwrites it."""
+    """The next call overwrites the result, so send it with `copy=True`."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
@@ -23,7 +23,7 @@ class Encoder:
     def encode(self, envelope: tuple[object, ...]) -> bytearray:
         try:
             self._encoder.encode_into(envelope, self._buffer)
-        except (TypeError, OverflowError, UnicodeEncodeError) as error:
+        except (TypeError, OverflowError, UnicodeEncodeError, RecursionError) as error:
             raise BadRequest(f"the request cannot be encoded: {error}") from None
         _check_size(len(self._buffer))
         return self._buffer

@@ -11,6 +11,7 @@ MAX_SEGMENTS = 16
 MAX_CELLS = 1 << 16  # layers x heads in one segment
 MAX_BLOCK_TOKENS = 1 << 20
 _MAX_BYTES = 1 << 46
+_REQUIRED = ("layers", "blocks", "heads", "head_bytes", "block_tokens")
 
 _Count = Annotated[int, Meta(ge=1, le=MAX_CELLS)]
 
@@ -39,11 +40,10 @@ class Layout(Struct, frozen=True):
     total_heads: int = 0
 
     def __post_init__(self) -> None:
-        for position, name in enumerate(self.__struct_fields__):
-            value, least = (
-                getattr(self, name),
-                int(position < 5 and not (name == "layers" and self.total_layers)),
-            )
+        for name in self.__struct_fields__:
+            value = getattr(self, name)
+            may_be_zero = name not in _REQUIRED or (name == "layers" and self.total_layers)
+            least = 0 if may_be_zero else 1
             if type(value) is not int or not least <= value <= _MAX_BYTES:
                 raise BadRequest(
                     f"Layout: {name} must be an int from {least} to 2**46, not {value!r}"
@@ -101,13 +101,17 @@ class Segment(Struct, frozen=True):
     heads: _Count
     head_bytes: Annotated[int, Meta(ge=1, le=_MAX_BYTES)]
 
+    def __post_init__(self) -> None:
+        if self.cells > MAX_CELLS:
+            raise BadRequest(f"Segment: layers x heads must be at most {MAX_CELLS}")
+
     @property
     def cells(self) -> int:
         return self.layers * self.heads
 
 
 class Namespace(Struct, frozen=True):
-    """The half of a key that is not the block's hash. Entries are shared only if every field is equal."""
+    """A key is a namespace and a block's hash. Entries are shared only if every field is equal."""
 
     name: Annotated[str, Meta(min_length=1, max_length=1024)]
     segments: Annotated[tuple[Segment, ...], Meta(min_length=1, max_length=MAX_SEGMENTS)]
@@ -117,10 +121,10 @@ class Namespace(Struct, frozen=True):
 
     @classmethod
     def of(cls, name: str, layout: Layout | Sequence[Layout], group: int = 0) -> Self:
-        """The namespace that `Client.attach` uses for this name and layout (one layout a segment)."""
+        """The namespace that `Client.attach` uses. Each layout stands for one segment."""
         layouts = as_segments(layout)
         segments = tuple(
-            Segment(each.total_layers, each.total_heads, each.head_bytes) for each in layouts
+            Segment(part.total_layers, part.total_heads, part.head_bytes) for part in layouts
         )
         return cls(name, segments, layouts[0].block_tokens, group=group)
 
@@ -134,6 +138,6 @@ class Namespace(Struct, frozen=True):
 
 def as_segments(layout: Layout | Sequence[Layout]) -> tuple[Layout, ...]:
     layouts = (layout,) if isinstance(layout, Layout) else tuple(layout)
-    if len({(each.blocks, each.block_tokens) for each in layouts}) != 1:
+    if len({(part.blocks, part.block_tokens) for part in layouts}) != 1:
         raise BadRequest("give one Layout, or several with the same blocks and block_tokens")
     return layouts

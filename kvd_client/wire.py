@@ -1,12 +1,12 @@
 """The messages between a client and its node's daemon.
 
-A request is `[id, body]` and its reply `[id, boot id, body]`, in msgpack. Within a protocol version,
-a message may gain a field with a default, and nothing else may change.
+A request is `[id, body]` and its reply `[id, boot id, body]`, in msgpack. Within a protocol
+version, a message may gain a field with a default, and nothing else may change.
 """
 
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
 from .events import Change
 from .layout import MAX_SEGMENTS, Layout, Namespace
@@ -21,6 +21,9 @@ MAX_LIFELINE_MESSAGE = 64 << 10
 MAX_BLOCKS = 1 << 17  # two million tokens, in blocks of 16
 MAX_GROUPS = 64
 MAX_NOTE = 64 << 10  # a block's tokens and extra keys, encoded; with more it is not announced
+MAX_STORE_TOKENS = 1 << 22
+MAX_EXTRA_KEYS_VALUES = 1 << 20  # in one store
+MAX_EXTRA_KEYS_DEPTH = 16  # of lists and maps within each other
 MAX_ALLOCATIONS = 253  # the most descriptors that Linux passes with one message
 MAX_SENTENCE = 1024
 IPC_HANDLE_BYTES = 64
@@ -34,6 +37,8 @@ Sentence = Annotated[str, Meta(max_length=MAX_SENTENCE)]
 Salt = Annotated[bytes, Meta(max_length=256)]
 Identity = Annotated[dict[Text, Text], Meta(max_length=256)]
 BlockIds = Annotated[list[int], Meta(max_length=MAX_BLOCKS)]
+# A client gives plain values. The daemon leaves them encoded until it has checked their size.
+ExtraKeys = Annotated[list[Raw], Meta(max_length=MAX_BLOCKS)]
 
 
 class Message(Struct, tag=str.lower, frozen=True):
@@ -62,9 +67,7 @@ class CudaMemory(Message, frozen=True):
     handle: IpcHandle
     offset: Id
     nbytes: Annotated[int, Meta(ge=1)]
-    probe: (
-        IpcHandle  # an event, so that one that cannot be opened fails the attach and not every copy
-    )
+    probe: IpcHandle  # an event; if it cannot be opened, the attach fails and not every copy
     pid: int
     shm_device: int
     free_bytes: Id  # on the GPU, before the daemon has made a context there
@@ -116,9 +119,7 @@ class Attach(Message, frozen=True):
 
 class Detach(Message, frozen=True):
     attachment: Id
-    returning: bool = (
-        False  # the daemon keeps its context and the pool's pinning until the session ends
-    )
+    returning: bool = False  # if so, the daemon keeps the device ready until the session ends
 
 
 class Describe(Message, frozen=True):
@@ -132,14 +133,16 @@ class Describe(Message, frozen=True):
 
 
 class Want(Struct, frozen=True):
-    """One cache group of a lookup. It needs the last `window` blocks before the hit's end; 0 means all."""
+    """One cache group of a lookup.
+
+    It needs the last `window` blocks before the hit's end, or all of them if that is 0. It also
+    needs `beyond` blocks after the hit's end.
+    """
 
     namespace: Namespace
     hashes: Hashes
     window: Annotated[int, Meta(ge=0, le=MAX_BLOCKS)] = 0
-    beyond: Annotated[int, Meta(ge=0, le=MAX_BLOCKS)] = (
-        0  # blocks after the hit's end that must be there too
-    )
+    beyond: Annotated[int, Meta(ge=0, le=MAX_BLOCKS)] = 0
 
 
 Wants = Annotated[list[Want], Meta(min_length=1, max_length=MAX_GROUPS)]
@@ -165,7 +168,7 @@ class Extend(Message, frozen=True):
 
 
 class Pull(Message, frozen=True):
-    """A lookup of all that a ticket was issued for, or nothing. The ticket names the daemon that holds it."""
+    """A lookup of all that a ticket was issued for, or nothing. The ticket names its holder."""
 
     hit: Id
     groups: Wants
@@ -212,17 +215,18 @@ class Store(Message, frozen=True):
     block_ids: BlockIds
     parent: Hash | None = None
     salt: Salt = b""
-    tokens: list[int] | None = None
+    tokens: Annotated[list[int], Meta(max_length=MAX_STORE_TOKENS)] | None = None
     fence: IpcHandle | None = None
     chained: bool = True  # whether a block is useless without those before it
-    turn: Id = 0  # of `turns` ranks with the same bytes, this one copies every block whose position is `turn`
+    # Of `turns` ranks with the same bytes, this one copies every `turns`th block from `turn` on.
+    turn: Id = 0
     turns: Annotated[int, Meta(ge=1, le=1 << 16)] = 1
-    extra_keys: list[Any] | None = None  # with `tokens`: one a block
+    extra_keys: ExtraKeys | None = None  # with `tokens`: one for each block
     about: About = About()
 
 
 class Watch(Message, frozen=True):
-    """Answered when there are changes. The first of a session, or a `fresh` one, starts with all that is held."""
+    """Answered when there are changes. The first, or a `fresh` one, starts with all there is."""
 
     namespace: Annotated[str, Meta(min_length=1, max_length=1024)]
     scope: Salt = b""
@@ -242,9 +246,9 @@ class Pause(Message, frozen=True):
 
 
 class Purge(Message, frozen=True):
-    namespace: Annotated[str, Meta(min_length=1, max_length=1024)] | None = (
-        None  # a name, or the start of just one
-    )
+    """`namespace` is a name, or the start of exactly one. None purges everything."""
+
+    namespace: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
 
 
 class Measure(Message, frozen=True):
@@ -262,7 +266,7 @@ class Done(Message, frozen=True):
 
 
 class Goodbye(Message, frozen=True):
-    """The daemon's last word on a lifeline, under id 0: this client's copies have ended."""
+    """The daemon's last word on a control socket, under id 0: this client's copies have ended."""
 
 
 class Refused(Message, frozen=True):

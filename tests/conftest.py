@@ -30,7 +30,7 @@ def daemon(daemons):
 
 @pytest.fixture
 def rank(daemons):
-    """Makes clients with attached memory. Afterwards, every daemon must be back at its idle counts."""
+    """Makes clients with attached memory. Afterwards, every daemon must be idle again."""
     with ExitStack() as stack:
         yield lambda *arguments, **keywords: stack.enter_context(Rank(*arguments, **keywords))
     daemons.wait_until_idle()

@@ -93,7 +93,8 @@ def test_client_imports_nothing_heavy():
 
 def test_python_without_names_for_memfds_will_do(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import fcntl, os\ndel os.memfd_create, fcntl.F_ADD_SEALS, fcntl.F_GET_SEALS, fcntl.F_SEAL_SHRINK"
+        "import fcntl, os\n"
+        "del os.memfd_create, fcntl.F_ADD_SEALS, fcntl.F_GET_SEALS, fcntl.F_SEAL_SHRINK"
     )
     flags = "bench", "--blocks=8", "--rounds=1", "--entries=9", "--json"
     assert "restart" in run(

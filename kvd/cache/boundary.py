@@ -1,12 +1,28 @@
-"""How long a hit is, given what each cache group has."""
+"""How long a hit is, given what each cache group has.
+
+A model may have several cache groups, with different block sizes. A hit must end on a block
+boundary of all of them, so its length is a number of *steps*: the least common multiple of their
+block sizes. A group needs its blocks up to the end of the hit, or only the last `window` of those,
+and then `beyond` more.
+
+Because of windows, a hit may be possible where a shorter one is not. So every length is priced.
+"""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvd_client.wire import Want
+
+from .entries import Ints, Run
+
+
+class _Steps(NamedTuple):
+    tokens: int  # in one step
+    most: int  # in a hit that misses nothing
 
 
 def longest(
@@ -14,44 +30,65 @@ def longest(
     costs: Sequence[NDArray[np.int64]] | Sequence[NDArray[np.bool_]],
     budget: int = 0,
 ) -> int:
-    """The most tokens, in whole blocks of every group, whose needed blocks cost at most `budget` in all.
+    """The tokens of the longest hit whose needed blocks cost at most `budget` in all.
 
-    With "is missing" as the cost and no budget, that is the longest prefix that can be restored.
+    With "is missing" as the cost and no budget, that is the longest prefix that can be loaded.
     """
-    step, steps = _steps(wants)
-    if not steps or not any(map(np.count_nonzero, costs)):
-        return steps * step
-    total = np.zeros(steps + 1, np.int64)
+    steps = _steps(wants)
+    if not steps.most or not any(map(np.count_nonzero, costs)):
+        return steps.most * steps.tokens
+    lengths = steps.most + 1
+    total = np.zeros(lengths, np.int64)  # the cost of a hit, by its number of steps
     for want, cost in zip(wants, costs, strict=True):
-        running = np.zeros(len(cost) + 1, np.int64)
-        np.cumsum(cost, out=running[1:])
-        stride = step // want.namespace.block_tokens
-        total += running[want.beyond :: stride][: steps + 1]
+        cost_before = np.zeros(len(cost) + 1, np.int64)  # by block number
+        np.cumsum(cost, out=cost_before[1:])
+        blocks_per_step = steps.tokens // want.namespace.block_tokens
+        total += cost_before[want.beyond :: blocks_per_step][:lengths]
         if want.window:
-            total -= running[(np.arange(steps + 1) * stride - want.window).clip(min=0)]
-    total[0] = 0
-    return (steps - int((total[::-1] <= budget).argmax())) * step
+            window_starts = np.arange(lengths) * blocks_per_step - want.window
+            total -= cost_before[window_starts.clip(min=0)]
+    total[0] = 0  # an empty hit needs no block
+    steps_given_up = int((total[::-1] <= budget).argmax())
+    return (steps.most - steps_given_up) * steps.tokens
 
 
 def whole(wants: Sequence[Want]) -> int:
     """The tokens of a hit that misses nothing."""
-    step, steps = _steps(wants)
-    return step * steps
+    steps = _steps(wants)
+    return steps.most * steps.tokens
 
 
 def needed(want: Want, tokens: int) -> slice:
     """The blocks of one group that a hit of `tokens` needs."""
     end = tokens // want.namespace.block_tokens
-    return slice(max(0, end - want.window) if want.window else 0, end and end + want.beyond)
+    if not end:
+        return slice(0, 0)
+    return slice(_window_start(want, end), end + want.beyond)
+
+
+def runs(wants: Sequence[Want], found: Sequence[Ints], tokens: int) -> list[Run]:
+    """For each group, those of its entries that a hit of `tokens` needs."""
+    result = []
+    for want, entries in zip(wants, found, strict=True):
+        blocks = needed(want, tokens)
+        result.append(Run(want.namespace, blocks.start, entries[blocks]))
+    return result
 
 
 def handed_off(want: Want) -> slice:
-    """The blocks of one group that a ticket covers. The last may be partial, so groups need not end together."""
-    return slice(max(0, len(want.hashes) - want.window) if want.window else 0, len(want.hashes))
+    """The blocks of one group that a ticket covers.
+
+    The last may be partial, so the groups need not end together.
+    """
+    end = len(want.hashes)
+    return slice(_window_start(want, end), end)
 
 
-def _steps(wants: Sequence[Want]) -> tuple[int, int]:
-    step = math.lcm(*(want.namespace.block_tokens for want in wants))
-    return step, max(
-        0, min((len(want.hashes) - want.beyond) * want.namespace.block_tokens for want in wants)
-    ) // step
+def _window_start(want: Want, end: int) -> int:
+    return max(0, end - want.window) if want.window else 0
+
+
+def _steps(wants: Sequence[Want]) -> _Steps:
+    step = math.lcm(*[want.namespace.block_tokens for want in wants])
+    tokens = min((len(want.hashes) - want.beyond) * want.namespace.block_tokens for want in wants)
+    return _Steps(step, max(0, tokens) // step)

@@ -1,6 +1,13 @@
-"""The life of an entry: reserved, written, pinned, and dropped.
+"""The life of an entry: reserved, written, pinned and dropped.
 
-Invariants:
+A store reserves WRITING entries, and each rank writes its cells. A fetch from another tier
+reserves ARRIVING entries, which already count as a hit. Either kind becomes READY or is dropped.
+
+Whoever needs entries to stay in their slots owns a `Blocks` handle. A *hold* is for the length of
+a copy. A *pin* is a hold that waits for somebody else, such as an engine or a peer, so pins have a
+limit.
+
+What must stay true:
 - An entry is READY only when every cell has been written, and it is never written again.
 - No two running writes share a cell.
 - Pins cover at most `PIN_SHARE` of the pool, so that stores go on however many hits wait.
@@ -8,49 +15,46 @@ Invariants:
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvd.metrics.reasons import DropReason, MissReason
 from kvd_client.layout import Namespace
 from kvd_client.wire import Want
 
 from . import boundary
+from .blocks import Blocks, release_all
+from .entries import ABSENT, Ints, Mask, ReplicaRank, Run, State
+from .eviction import DEFAULT_POLICY
 from .index import Index
-from .order import POLICIES
-from .table import ABSENT, Ints, State
 
 PIN_SHARE = 0.9
 LENDING_SHARE = 0.5
 
-
-@dataclass(frozen=True, slots=True)
-class Run:
-    """Consecutive blocks of one group, from block number `first`."""
-
-    namespace: Namespace
-    first: int
-    entries: Ints
-    lent: bool = False  # to a peer
+Checksums = Sequence[int] | NDArray[np.uint64]
 
 
 @dataclass(frozen=True, slots=True)
 class Match:
+    """The longest hit in the pool, with one pinned run for each cache group."""
+
     tokens: int
-    runs: list[Run]
-    arriving: int
-    reason: str  # why it is not longer
+    pins: list[Blocks]
+    arriving: int  # entries that are not in the pool yet
+    reason: MissReason | None  # why it is not longer
 
 
 @dataclass(frozen=True, slots=True)
 class Reservation:
-    """Write `entries`, which are the blocks at `positions`. Then release `held`."""
+    """Write `entries`, which are the blocks at `positions` of the hashes that were given."""
 
     positions: Ints
     entries: Ints
-    held: Ints
+    held: Blocks  # the whole prefix, so that it cannot be evicted meanwhile
     dropped: int
-    reason: str
+    reason: DropReason | None
 
 
 @dataclass(slots=True)
@@ -62,12 +66,45 @@ class _Cells:
     begun: bool = False
 
 
-class Cache(Index):
-    def __init__(self, chunks: Sequence[tuple[int, int]], policy: str = POLICIES[0]) -> None:
+class _Reserved(NamedTuple):
+    entries: Ints  # one for each hash, ABSENT where there was no room
+    new: Ints  # the positions of those that were not there before
+    held: Blocks
+    reason: DropReason | None
+
+    def reservation(self, positions: Ints) -> Reservation:
+        dropped = len(self.entries) - int(np.count_nonzero(self.entries))
+        return Reservation(positions, self.entries[positions], self.held, dropped, self.reason)
+
+
+_ONLY_REPLICA = ReplicaRank()
+
+
+class BlockCache(Index):
+    def __init__(self, chunks: Sequence[tuple[int, int]], policy: str = DEFAULT_POLICY) -> None:
         super().__init__(chunks, policy)
-        self.pinned_bytes = self._lent_bytes = 0
+        self.pinned_bytes = 0
+        self._lent_bytes = 0
         self._pin_limit = int(self.slabs.capacity * PIN_SHARE)
         self._cells: dict[int, _Cells] = {}
+
+    # Handles
+
+    def hold(self, run: Run) -> Blocks:
+        """The run's entries are distinct, and none is ABSENT."""
+        self._hold(run.entries)
+        return Blocks(run, self._unhold)
+
+    def pin(self, run: Run) -> Blocks:
+        """The caller has checked that there is room for the pins."""
+        self._pin(run)
+        return Blocks(run, self._unpin)
+
+    def lend(self, run: Run) -> Blocks:
+        """Pin for a peer, which also counts towards the peers' share of the pool."""
+        self._lent_bytes += _count_up(self._table.lent, run)
+        self._pin(run)
+        return Blocks(run, self._unlend)
 
     @property
     def pin_room(self) -> int:
@@ -77,112 +114,95 @@ class Cache(Index):
     def lending_room(self) -> int:
         return max(0, int(self.slabs.capacity * LENDING_SHARE) - self._lent_bytes)
 
-    def missing(self, entries: Ints) -> NDArray[np.bool_]:
-        return self.table.state[entries] < State.ARRIVING
+    def can_pin(self, runs: Sequence[Run]) -> bool:
+        """Absent blocks count too."""
+        unpinned_bytes = sum(
+            int(np.count_nonzero(~self.pinned(run.entries))) * run.namespace.entry_bytes
+            for run in runs
+        )
+        return unpinned_bytes <= self.pin_room
 
-    def vacant(self, entries: Ints) -> NDArray[np.bool_]:
-        """Missing, and with nobody writing it or waiting for it."""
-        vacant: NDArray[np.bool_] = self.missing(entries) & (self.table.refs[entries] == 0)
-        return vacant
+    # Hits
 
     def affordable(
-        self, wants: Sequence[Want], found: Sequence[Ints], lacking: Sequence[NDArray[np.bool_]]
+        self, wants: Sequence[Want], found: Sequence[Ints], lacking: Sequence[Mask]
     ) -> int:
-        """The tokens of the longest hit that needs no lacking block and fits in the room for pins."""
+        """The tokens of the longest hit that needs no lacking block, and that can be pinned."""
         room = self.pin_room
         if sum(len(want.hashes) * want.namespace.entry_bytes for want in wants) <= room:
             return boundary.longest(wants, lacking)
-        costs = [
-            np.where(
-                lacks,
-                room + 1,
-                (self.table.pins[entries] == 0) * min(want.namespace.entry_bytes, room + 1),
-            )
-            for want, entries, lacks in zip(wants, found, lacking, strict=True)
-        ]
+        too_much = room + 1
+        costs = []
+        for want, entries, lacks in zip(wants, found, lacking, strict=True):
+            pin_cost = np.where(self.pinned(entries), 0, min(want.namespace.entry_bytes, too_much))
+            costs.append(np.where(lacks, too_much, pin_cost))
         return boundary.longest(wants, costs, room)
 
     def match(self, wants: Sequence[Want], found: Sequence[Ints]) -> Match:
-        """Pins the longest hit. `found` is what `find` gives for each want."""
+        """Pin the longest hit. `found` is what `find` gives for each want."""
         lacking = [self.missing(entries) for entries in found]
         tokens = self.affordable(wants, found, lacking)
-        runs = []
-        for want, entries in zip(wants, found, strict=True):
-            blocks = boundary.needed(want, tokens)
-            runs.append(Run(want.namespace, blocks.start, entries[blocks]))
-            self.pin(runs[-1])
-        arriving = self.note_hit(runs)
-        reason = ""
+        runs = boundary.runs(wants, found, tokens)
+        pins = [self.pin(run) for run in runs]
+        reason = None
         if tokens < boundary.whole(wants):
-            reason = "pin_limit" if tokens < boundary.longest(wants, lacking) else "absent"
-        return Match(tokens, runs, arriving, reason)
+            is_limited = tokens < boundary.longest(wants, lacking)
+            reason = MissReason.PIN_LIMIT if is_limited else MissReason.ABSENT
+        return Match(tokens, pins, self.count_hit(runs), reason)
 
-    def note_hit(self, runs: Sequence[Run]) -> int:
-        """Counts a request, and a reuse of its pinned entries. Returns how many are not there yet."""
-        self.order.tick()
-        ready = [run.entries[self.table.state[run.entries] == State.READY] for run in runs]
-        for entries in filter(len, ready):  # the others were counted when they were inserted
-            self.order.hit(entries)
-        return sum(len(run.entries) for run in runs) - sum(map(len, ready))
+    def count_hit(self, runs: Sequence[Run]) -> int:
+        """Tell the eviction policy of a request. Return how many entries are not there yet."""
+        self._order.tick()
+        not_ready = 0
+        for run in runs:
+            ready = run.entries[self.ready(run.entries)]
+            not_ready += len(run.entries) - len(ready)
+            if len(ready):  # the others were counted when they were inserted
+                self._order.hit(ready)
+        return not_ready
+
+    def demote(self, entries: Ints) -> None:
+        """Evict these first, in the order given, unless they are used again."""
+        self._order.demote(entries)
+
+    # Hand-offs
 
     def find_handed_off(self, wants: Sequence[Want]) -> list[Run]:
-        parts = [(want, boundary.handed_off(want)) for want in wants]
-        return [
-            Run(want.namespace, part.start, self.find(want.namespace, want.hashes[part]))
-            for want, part in parts
-        ]
+        """The entries that a ticket for `wants` covers."""
+        runs = []
+        for want in wants:
+            blocks = boundary.handed_off(want)
+            entries = self.find(want.namespace, want.hashes[blocks])
+            runs.append(Run(want.namespace, blocks.start, entries))
+        return runs
 
-    def can_pin(self, runs: Sequence[Run]) -> bool:
-        """Absent blocks count too."""
-        unpinned = (
-            int(np.count_nonzero(self.table.pins[run.entries] == 0)) * run.namespace.entry_bytes
-            for run in runs
-        )
-        return sum(unpinned) <= self.pin_room
-
-    def promise(self, wants: Sequence[Want]) -> list[Run]:
-        """Pins all that a ticket covers, with WRITING entries for what is yet to be stored; or nothing."""
-        if not self.can_pin(runs := self.find_handed_off(wants)):
-            return []
-        held = [
-            run.entries[run.entries != ABSENT] for run in runs
-        ]  # or one group could evict another
-        for entries in held:
-            self.hold(entries)
+    def promise(self, wants: Sequence[Want]) -> list[Blocks] | None:
+        """Pin all that a ticket covers, or nothing. What is yet to be stored becomes WRITING."""
+        runs = self.find_handed_off(wants)
+        if not self.can_pin(runs):
+            return None
+        held = [self.hold(run.present()) for run in runs]  # or one group could evict another
         for want in wants:
             hashes = want.hashes[boundary.handed_off(want)]
-            held.append(
-                self._reserve(want.namespace, hashes, None, State.WRITING, not want.window)[2]
-            )
+            chained = not want.window
+            held.append(self._reserve(want.namespace, hashes, State.WRITING, chained=chained).held)
         runs = self.find_handed_off(wants)
-        if whole := all(run.entries.all() for run in runs):
-            for run in runs:
-                self.pin(run)
-        for entries in held:
-            self.release(entries)
+        is_whole = all(run.entries.all() for run in runs)
+        pins = [self.pin(run) for run in runs] if is_whole else None
+        release_all(held)
         self.drop_unwritten(runs)
-        return runs if whole else []
+        return pins
 
     def drop_unwritten(self, runs: Sequence[Run]) -> None:
-        """Gives back the slots that were promised, if no store has begun on them and nobody waits."""
+        """Give back the slots that were promised, if no store has begun and nobody waits."""
         for run in runs:
-            vacant = run.entries[self.vacant(run.entries)]
-            self.drop(
-                vacant[
-                    [
-                        each in self._cells and not self._cells[each].begun
-                        for each in vacant.tolist()
-                    ]
-                ]
-            )
+            vacant = run.entries[self.vacant(run.entries)].tolist()
+            untouched = [
+                entry for entry in vacant if entry in self._cells and not self._cells[entry].begun
+            ]
+            self.drop(np.array(untouched, np.int64))
 
-    def pin(self, run: Run) -> None:
-        self._count_pins(run, 1)
-        self.hold(run.entries)
-
-    def unpin(self, run: Run) -> None:
-        self._count_pins(run, -1)
-        self.release(run.entries)
+    # Stores
 
     def begin_store(
         self,
@@ -192,141 +212,167 @@ class Cache(Index):
         cells: int,
         *,
         chained: bool = True,
-        turn: tuple[int, int] = (0, 1),
+        replica: ReplicaRank = _ONLY_REPLICA,
     ) -> Reservation:
-        """Reserves `cells` of each block that still needs them, and whose position is in this writer's turn."""
-        entries, _, held, reason = self._reserve(namespace, hashes, parent, State.WRITING, chained)
+        """Reserve `cells` of each block that still needs them, and that is this replica's."""
+        reserved = self._reserve(namespace, hashes, State.WRITING, chained=chained, parent=parent)
+        unfinished = np.flatnonzero(self._table.state[reserved.entries] == State.WRITING)
+        unfinished = unfinished[unfinished % replica.replicas == replica.rank]
         positions = []
-        unfinished = np.flatnonzero(self.table.state[entries] == State.WRITING)
-        unfinished = unfinished[unfinished % turn[1] == turn[0]]
-        for position, entry in zip(unfinished.tolist(), entries[unfinished].tolist(), strict=True):
+        entries = reserved.entries[unfinished].tolist()
+        for position, entry in zip(unfinished.tolist(), entries, strict=True):
             progress = self._cells[entry]
             if cells & progress.unwritten and not cells & progress.writing:
                 progress.unwritten |= cells
                 progress.writing |= cells
                 progress.begun = True
                 positions.append(position)
-        chosen = np.array(positions, np.int64)
-        return Reservation(
-            chosen, entries[chosen], held, len(entries) - int(np.count_nonzero(entries)), reason
-        )
+        return reserved.reservation(np.array(positions, np.int64))
 
     def end_store(self, reservation: Reservation, cells: int, *, written: bool) -> Ints:
-        """Returns the entries that became READY. The others wait for other ranks, or for eviction."""
-        ready, spoilt = [], []
+        """Return the entries that became READY. The others wait for other ranks, or eviction."""
+        complete = []
+        spoilt = []
         for entry in reservation.entries.tolist():
-            if not (progress := self._cells.get(entry)):  # purged meanwhile
+            progress = self._cells.get(entry)
+            if not progress:  # purged meanwhile
                 continue
             progress.writing &= ~cells
             if written:
                 progress.unwritten &= ~cells
             if not progress.unwritten:
                 del self._cells[entry]
-                ready.append(entry)
+                complete.append(entry)
             elif not written and not progress.writing:
                 spoilt.append(entry)
         self.drop(np.array(spoilt, np.int64))
-        entries = np.array(ready, np.int64)
-        self.table.state[entries] = State.READY
-        self._show(entries)
-        self.release(reservation.held)
-        return entries
+        ready = np.array(complete, np.int64)
+        self._table.state[ready] = State.READY
+        self._show(ready)
+        reservation.held.release()
+        return ready
 
-    def begin_pull(
+    # Fetches
+
+    def begin_fetch(
         self, namespace: Namespace, hashes: Sequence[bytes], *, chained: bool = True
     ) -> Reservation:
-        """Reserves the vacant blocks. Each ends with `arrive` or `drop`."""
+        """Reserve the vacant blocks. Each must end with `arrive` or `drop`."""
         if self._cells:
             found = self.find(namespace, hashes)
             self.drop(found[self.vacant(found) & (found != ABSENT)])
-        entries, new, held, reason = self._reserve(namespace, hashes, None, State.ARRIVING, chained)
-        return Reservation(
-            new, entries[new], held, len(entries) - int(np.count_nonzero(entries)), reason
-        )
+        reserved = self._reserve(namespace, hashes, State.ARRIVING, chained=chained)
+        return reserved.reservation(reserved.new)
 
-    def arrive(self, entries: Ints, checksums: Sequence[int] | NDArray[np.uint64]) -> None:
-        arrived = entries[self.table.state[entries] == State.ARRIVING]
-        self.table.state[arrived] = State.READY
+    def arrive(self, entries: Ints, checksums: Checksums) -> None:
+        """Those that have been dropped meanwhile are passed over."""
+        arrived = entries[self._table.state[entries] == State.ARRIVING]
+        self._table.state[arrived] = State.READY
         self._show(arrived)
         self.seal(entries, checksums)
 
-    def annotate(self, entries: Ints, notes: Sequence[bytes | None]) -> None:
-        """Before they are sealed, if the notes are to outlive the daemon."""
-        alive = self.table.state[entries] > State.DROPPED
-        self.table.note[entries[alive]] = np.fromiter(notes, object, len(entries))[alive]
-        self._show(entries[self.table.state[entries] == State.READY])
+    # Checksums and event metadata
 
-    def seal(self, entries: Ints, checksums: Sequence[int] | NDArray[np.uint64]) -> None:
-        """Passes over those that have been dropped."""
-        alive = self.table.state[entries] == State.READY
-        self.table.checksum[entries[alive]] = np.asarray(checksums, np.uint64)[alive]
-        self.table.sealed[entries[alive]] = True
-        for witness in self.witnesses:
-            witness.sealed(entries[alive])
+    def annotate(self, entries: Ints, metadata: Sequence[bytes | None]) -> None:
+        """Set event metadata. It outlives the daemon only if it is set before the seal."""
+        alive = self._table.state[entries] > State.DROPPED
+        values = np.fromiter(metadata, object, len(entries))
+        self._table.event_metadata[entries[alive]] = values[alive]
+        self._show(entries[self.ready(entries)])
+
+    def seal(self, entries: Ints, checksums: Checksums) -> None:
+        """Those that have been dropped meanwhile are passed over."""
+        alive = self.ready(entries)
+        self._table.checksum[entries[alive]] = np.asarray(checksums, np.uint64)[alive]
+        self._table.sealed[entries[alive]] = True
+        for listener in self.listeners:
+            listener.sealed(entries[alive])
+
+    def set_unverified(self, entries: Ints, unverified: bool) -> None:
+        self._table.unverified[entries] = unverified
 
     def drop_if(self, entries: Ints, state: int) -> None:
-        self.drop(entries[self.table.state[entries] == state])
+        self.drop(entries[self._table.state[entries] == state])
 
     def check_integrity(self) -> None:
         super().check_integrity()
-        table = self.table
-        assert (table.pins >= 0).all() and (table.pins <= table.refs).all()
+        table = self._table
+        assert (table.pins >= 0).all()
+        assert (table.pins <= table.refs).all()
         assert self.pinned_bytes == table.size[table.pins > 0].sum() <= self._pin_limit
         assert self._lent_bytes == table.size[table.lent > 0].sum()
         assert sorted(self._cells) == np.flatnonzero(table.state == State.WRITING).tolist()
 
-    def _count_pins(self, run: Run, step: int) -> None:
-        self.pinned_bytes += _add(self.table.pins, run, step)
-        if run.lent:
-            self._lent_bytes += _add(self.table.lent, run, step)
+    def _unhold(self, run: Run) -> None:
+        self._release(run.entries)
+
+    def _pin(self, run: Run) -> None:
+        self.pinned_bytes += _count_up(self._table.pins, run)
+        self._hold(run.entries)
+
+    def _unpin(self, run: Run) -> None:
+        self.pinned_bytes -= _count_down(self._table.pins, run)
+        self._release(run.entries)
+
+    def _unlend(self, run: Run) -> None:
+        self._lent_bytes -= _count_down(self._table.lent, run)
+        self._unpin(run)
 
     def _unlist(self, entries: Ints) -> None:
-        for entry in entries[self.table.state[entries] == State.WRITING].tolist():
+        for entry in entries[self._table.state[entries] == State.WRITING].tolist():
             del self._cells[entry]
         super()._unlist(entries)
 
     def _show(self, entries: Ints) -> None:
-        for witness in self.witnesses:
-            witness.visible(entries)
+        for listener in self.listeners:
+            listener.visible(entries)
 
     def _reserve(
         self,
         namespace: Namespace,
         hashes: Sequence[bytes],
-        parent: bytes | None,
         state: int,
+        *,
         chained: bool,
-    ) -> tuple[Ints, Ints, Ints, str]:
-        """The blocks' entries, the positions of the new ones, all that is now held, and why any are left out."""
+        parent: bytes | None = None,
+    ) -> _Reserved:
         chain = self.find(namespace, [parent or b"", *hashes])
         entries = chain[1:]
-        self.hold(chain[chain != ABSENT])  # or making room could evict this very prefix
-        # No lookup can reach the blocks behind a missing parent, so they may not displace anything.
-        orphaned = chained and parent is not None and chain[0] == ABSENT
+        self._hold(chain[chain != ABSENT])  # or making room could evict this very prefix
+        # No lookup can reach the blocks behind a missing parent, so they may displace nothing.
+        is_orphan = chained and parent is not None and chain[0] == ABSENT
         absent = np.flatnonzero(entries == ABSENT)
-        newborn = self.insert(
-            namespace, [hashes[at] for at in absent.tolist()], state, evict=not orphaned
-        )
-        new = absent[: len(newborn)]
-        entries[new] = newborn
+        absent_hashes = [hashes[position] for position in absent.tolist()]
+        inserted = self._insert(namespace, absent_hashes, state, evict=not is_orphan)
+        new = absent[: len(inserted)]
+        entries[new] = inserted
         if chained:
-            self.link(newborn, chain[new])
+            self._link(inserted, chain[new])
         if state == State.WRITING:
             every_cell = (1 << sum(segment.cells for segment in namespace.segments)) - 1
-            self._cells.update((entry, _Cells(every_cell)) for entry in newborn.tolist())
-        reason = ""
-        if len(new) < len(absent):
-            too_large = namespace.entry_bytes > self.slabs.largest
-            reason = "too_large" if too_large else "no_parent" if orphaned else "no_room"
-        return entries, new, chain[chain != ABSENT], reason
+            self._cells.update((entry, _Cells(every_cell)) for entry in inserted.tolist())
+
+        if len(new) == len(absent):
+            reason = None
+        elif namespace.entry_bytes > self.slabs.largest:
+            reason = DropReason.TOO_LARGE
+        elif is_orphan:
+            reason = DropReason.NO_PARENT
+        else:
+            reason = DropReason.NO_ROOM
+        held = Blocks(Run(namespace, 0, chain[chain != ABSENT]), self._unhold)
+        return _Reserved(entries, new, held, reason)
 
 
-def _add(counts: NDArray[np.int32], run: Run, step: int) -> int:
-    """Returns the change in the bytes whose count is above zero."""
+def _count_up(counts: NDArray[np.int32], run: Run) -> int:
+    """Return the bytes of the entries whose count was zero."""
     before = counts[run.entries]
-    counts[run.entries] = after = before + step
-    return (
-        step
-        * (len(after) - int(np.count_nonzero(before if step > 0 else after)))
-        * run.namespace.entry_bytes
-    )
+    counts[run.entries] = before + 1
+    return (len(before) - int(np.count_nonzero(before))) * run.namespace.entry_bytes
+
+
+def _count_down(counts: NDArray[np.int32], run: Run) -> int:
+    """Return the bytes of the entries whose count is zero now."""
+    after = counts[run.entries] - 1
+    counts[run.entries] = after
+    return (len(after) - int(np.count_nonzero(after))) * run.namespace.entry_bytes

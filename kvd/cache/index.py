@@ -1,99 +1,133 @@
 """Which entry has which key and slot, and which one goes when room is needed.
 
-Invariants:
+Entries form a tree of prefixes: a block's parent is the block before it. Eviction takes the first
+entry in the eviction order that has no reference and no child, so a prefix loses its tail first.
+
+An entry that cannot be evicted when its turn comes is taken out of the order. If it had a
+reference, it returns when that is released. If it had children, it becomes *overdue* when the last
+of them goes, and is then evicted before all others, unless it is used again first.
+
+What must stay true:
 - An entry with a reference keeps its slot, even after it has been dropped from the index.
-- Eviction takes the first entry in the order that has no reference and no child, so a prefix
-  loses its tail first. An entry that is passed over waits outside the order, and goes next once
-  its last child has gone, unless it is used again before.
-- An entry is linked to its parent only at birth, so the links cannot form a cycle.
+- An entry with no reference and no child is in the order or overdue, so it can be evicted.
+- An entry is linked to its parent only when it is inserted, so the links cannot form a cycle.
+- A namespace has a `Space` only while it has entries.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import repeat
+from collections.abc import Sequence
+from itertools import pairwise, repeat
 
 import numpy as np
-from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from kvd_client.layout import Namespace
 
-from . import survivors
-from .order import POLICIES, Order
-from .slabs import Slabs
-from .table import ABSENT, Ints, State, Table
+from .entries import ABSENT, Ints, Listener, Mask, State
+from .eviction import DEFAULT_POLICY
+from .eviction.order import EvictionOrder
+from .restored import NO_PARENT, RestoredEntries
+from .slabs import Slabs, Span
+from .view import CacheView, Space
 
 # Evicting entries of another size helps only when a slab empties. After this many slabs' worth
 # in vain, one is emptied outright: otherwise a new model could flush most of a scattered pool.
 _PATIENCE_SLABS = 4
-_LOOK_AHEAD = 64
-_ONE_TURN = 2048  # entries between turns of the event loop
+_LOOK_AHEAD = 64  # entries of the order that are examined at once
 
 
-@dataclass(eq=False, slots=True)
-class Space:
-    namespace: Namespace
-    entries: dict[bytes, int] = field(default_factory=dict)
-
-
-class Witness:
-    """Keeps something outside the index in step with it."""
-
-    def visible(self, entries: Ints) -> None:
-        """They have become READY, or gained a note."""
-
-    def sealed(self, entries: Ints) -> None:
-        pass
-
-    def used(self, entries: Ints) -> None:
-        pass
-
-    def evicting(self, entries: Ints) -> None:
-        """Comes before `dropping`."""
-
-    def dropping(self, entries: Ints) -> None:
-        """Comes before their slots can be written again."""
-
-
-class Index:
-    def __init__(self, chunks: Sequence[tuple[int, int]], policy: str = POLICIES[0]) -> None:
-        self.table = Table()
+class Index(CacheView):
+    def __init__(self, chunks: Sequence[tuple[int, int]], policy: str = DEFAULT_POLICY) -> None:
+        super().__init__()
         self.slabs = Slabs(chunks)
-        self.spaces: dict[Namespace, Space] = {}
         self.evictions = 0
-        self.witnesses: list[Witness] = []
+        self.listeners: list[Listener] = []
         self._uses = 0
-        self.order = Order(self.table, policy)
-        self._overdue: dict[int, None] = {}  # passed over for their children, and now childless
+        self._order = EvictionOrder(self._table, policy)
+        self._overdue: dict[int, None] = {}  # an ordered set
 
-    def find(self, namespace: Namespace, hashes: Sequence[bytes]) -> Ints:
-        if space := self.spaces.get(namespace):
-            return np.fromiter(
-                map(space.entries.get, hashes, repeat(ABSENT)), np.int64, len(hashes)
-            )
-        return np.zeros(len(hashes), np.int64)
+    def drop(self, entries: Ints) -> None:
+        """Remove entries from the index. They must be distinct, and in it."""
+        if len(entries):
+            self._unlist(entries)
+            self._free(entries[self._table.refs[entries] == 0])
 
-    def in_turns(self, name: str | None) -> Iterator[Ints]:
-        """The entries of one name or of all, newest first, a few at a time. The index may change in between."""
-        held = [
-            (each, list(space.entries))
-            for each, space in self.spaces.items()
-            if name in (None, each.name)
-        ]
-        for namespace, hashes in held:
-            hashes.reverse()
-            for start in range(0, len(hashes), _ONE_TURN):
-                entries = self.find(namespace, hashes[start : start + _ONE_TURN])
-                yield entries[entries != ABSENT]
+    def hit_rates(self, factors: Sequence[float]) -> list[float] | None:
+        """Estimates for pools of these multiples of the size, or None with nothing to go by."""
+        entries = self._entries_when_full()
+        if not entries:
+            return None
+        return self._order.hit_rates([factor * entries for factor in factors])
 
-    def hold(self, entries: Ints) -> None:
-        """Takes a reference on each of `entries`, which are distinct."""
-        self.table.refs[entries] += 1
+    def check_integrity(self) -> None:
+        table = self._table
+        has_slot = table.state != State.FREE
+        starts = table.offset[has_slot]
+        ends = starts + table.size[has_slot]
+        self.slabs.check_integrity(list(map(Span, starts.tolist(), ends.tolist())))
+        listed = [entry for space in self._spaces.values() for entry in space.entries.values()]
+        assert sorted(listed) == self.all_entries().tolist()
+        assert all(space.entries for space in self._spaces.values())
+        assert (table.refs[table.state == State.FREE] == 0).all()
+        assert (table.refs[table.state == State.DROPPED] > 0).all()
+        children = Counter(map(table.parent_of, listed))
+        for entry in listed:
+            assert table.space[entry].entries[table.hash[entry]] == entry
+            assert table.children[entry] == children[entry]
+            if not table.refs[entry] and not children[entry]:
+                assert entry in self._order or entry in self._overdue
 
-    def release(self, prefix: Ints) -> None:
-        """Gives references back. This is what counts as a use."""
-        table = self.table
+    # Entries of an earlier run
+
+    def restore(self, namespaces: Sequence[Namespace], found: RestoredEntries) -> Ints:
+        """Move `found` into an empty index, and return the entries in the same order.
+
+        Its keys are distinct. Its slots are sorted and apart, and each lies within a chunk.
+        """
+        self.slabs.adopt(found.offset, found.size)
+        spaces = [Space(namespace) for namespace in namespaces]
+        entries = self._add_restored_rows(spaces, found)
+        self._touch(entries[np.argsort(found.used)[::-1]])
+        self._order.expect(int(self._entries_when_full()))
+
+        by_space = entries[np.argsort(found.space, kind="stable")]
+        ends = np.bincount(found.space, minlength=len(spaces)).cumsum().tolist()
+        found.clear()  # so that the dictionaries can use its memory
+        for space, (start, end) in zip(spaces, pairwise([0, *ends]), strict=True):
+            if start < end:
+                members = by_space[start:end]
+                self._spaces[space.namespace] = space
+                self._list(space, self._table.hash[members].tolist(), members)
+        return entries
+
+    def _add_restored_rows(self, spaces: list[Space], found: RestoredEntries) -> Ints:
+        table = self._table
+        parents = found.parent_positions()
+        rows = table.add_restored(found.generation)
+        entries = np.arange(rows.start, rows.stop)
+        table.space[rows] = np.fromiter(spaces, object, len(spaces))[found.space]
+        table.hash[rows] = found.hash
+        table.offset[rows] = found.offset
+        table.size[rows] = found.size
+        table.checksum[rows] = found.checksum
+        table.event_metadata[rows] = found.event_metadata
+        table.state[rows] = State.READY
+        table.sealed[rows] = True
+        table.unverified[rows] = True
+        has_parent = parents != NO_PARENT
+        table.parent[rows] = np.where(has_parent, entries[parents], ABSENT)
+        table.children[rows] = np.bincount(parents[has_parent], minlength=len(entries))
+        return entries
+
+    # References
+
+    def _hold(self, entries: Ints) -> None:
+        """Take a reference on each of `entries`, which are distinct."""
+        self._table.refs[entries] += 1
+
+    def _release(self, prefix: Ints) -> None:
+        """Give references back. This is what counts as a use."""
+        table = self._table
         table.refs[prefix] -= 1
         dropped = table.state[prefix] == State.DROPPED
         if dropped.any():
@@ -101,220 +135,190 @@ class Index:
             prefix = prefix[~dropped]
         self._touch(prefix)
 
-    def restore(self, namespaces: Sequence[Namespace], found: survivors.Survivors) -> Ints:
-        """Fills an empty index, and returns the entries in the order of `found`. Their slots are in place and apart."""
-        table = self.table
-        entries = table.add_born(found["birth"])
-        for column in ("hash", "offset", "size", "checksum", "record", "note"):
-            getattr(table, column)[entries] = found[column]
-        table.state[entries] = State.READY
-        table.sealed[entries] = table.suspect[entries] = True
-        by_offset = entries[np.argsort(found["offset"])]
-        self.slabs.adopt(table.offset[by_offset], table.size[by_offset])
-        places = survivors.parents(found)
-        table.parent[entries] = np.where(places >= 0, entries[places], ABSENT)
-        np.add.at(table.children, entries[places[places >= 0]], 1)
-        by_space = np.argsort(found["space"], kind="stable")
-        numbers, starts = np.unique(found["space"][by_space], return_index=True)
-        for number, members in zip(
-            numbers.tolist(), np.split(entries[by_space], starts[1:]), strict=False
-        ):
-            table.space[members] = space = self.spaces.setdefault(
-                namespaces[number], Space(namespaces[number])
-            )
-            space.entries.update(zip(table.hash[members].tolist(), members.tolist(), strict=True))
-            self._tag(space, members)
-        self._touch(entries[np.argsort(found["used"])[::-1]])
-        return entries
+    def _touch(self, prefix: Ints) -> None:
+        """Record a use. The first entry is the most recent, so a tail is older than its head."""
+        self._order.touch(prefix)
+        self._uses += len(prefix)
+        self._table.used[prefix] = np.arange(self._uses, self._uses - len(prefix), -1)
+        for listener in self.listeners:
+            listener.used(prefix)
 
-    def insert(
+    # Inserting and removing
+
+    def _insert(
         self, namespace: Namespace, hashes: Sequence[bytes], state: int, *, evict: bool
     ) -> Ints:
-        """New entries, each with one reference, for as many leading `hashes` as there is room for."""
-        size, table = namespace.entry_bytes, self.table
-        offsets = self._slots(size, len(hashes), evict) if size <= self.slabs.largest else []
+        """Make an entry with one reference for each leading hash that there is room for."""
+        table = self._table
+        size = namespace.entry_bytes
+        offsets = self._take_slots(size, len(hashes), evict=evict)
+        if not offsets:
+            return np.zeros(0, np.int64)
+        space = self._spaces.get(namespace)
+        if space is None:
+            space = Space(namespace)
+            self._spaces[namespace] = space
         entries = table.add(len(offsets))
-        if offsets:
-            space = self.spaces.setdefault(namespace, Space(namespace))
-            space.entries.update(zip(hashes, entries.tolist(), strict=False))
-            table.hash[entries] = np.fromiter(hashes, object, len(offsets))
-            table.space[entries] = space
-            table.note[entries] = None
-            table.offset[entries] = sorted(offsets)
-            table.size[entries] = size
-            table.state[entries] = state
-            table.parent[entries] = ABSENT
-            table.refs[entries] = 1
-            self._tag(space, entries)
-            self.order.inserted(entries)
+        hashes = hashes[: len(entries)]
+        self._list(space, hashes, entries)
+        table.hash[entries] = np.fromiter(hashes, object, len(hashes))
+        table.space[entries] = space
+        table.event_metadata[entries] = None
+        table.offset[entries] = sorted(offsets)
+        table.size[entries] = size
+        table.state[entries] = state
+        table.parent[entries] = ABSENT
+        table.refs[entries] = 1
+        self._order.expect(int(self._entries_when_full()))
+        self._order.inserted(entries)
         return entries
 
-    def link(self, newborn: Ints, parents: Ints) -> None:
-        self.table.parent[newborn] = parents
-        self.table.children[parents[parents != ABSENT]] += 1
+    def _link(self, new_entries: Ints, parents: Ints) -> None:
+        self._table.parent[new_entries] = parents
+        self._table.children[parents[parents != ABSENT]] += 1
 
-    def drop(self, entries: Ints) -> None:
-        """They are distinct, and in the index."""
-        if len(entries):
-            self._unlist(entries)
-            self._free(entries[self.table.refs[entries] == 0])
-
-    def unrecorded(self) -> Ints:
-        """Sealed, but not in the pool file."""
-        table = self.table
-        return np.flatnonzero(table.sealed & (table.state == State.READY) & (table.record == 0))
-
-    def hit_rates(self, factors: Sequence[float]) -> list[float] | None:
-        """Estimates for pools of these multiples of the size. None until there is something to go by."""
-        entries = self.slabs.capacity * self.slabs.count / max(1, self.slabs.used)
-        return (
-            self.order.history.hit_rates(
-                [each * entries for each in factors], by_age=self.order.by_age
-            )
-            if entries
-            else None
-        )
-
-    def check_integrity(self) -> None:
-        table = self.table
-        rows = np.flatnonzero(table.state).tolist()
-        self.slabs.check_integrity([(int(table.offset[row]), int(table.size[row])) for row in rows])
-        listed = [entry for space in self.spaces.values() for entry in space.entries.values()]
-        assert sorted(listed) == np.flatnonzero(table.state > State.DROPPED).tolist()
-        assert all(space.entries for space in self.spaces.values())
-        assert (table.refs[table.state == State.FREE] == 0).all()
-        assert (table.refs[table.state == State.DROPPED] > 0).all()
-        children = Counter(map(table.parent_of, listed))
-        for entry in listed:
-            assert table.space[entry].entries[table.hash[entry]] == entry
-            assert table.children[entry] == children[entry]
-            assert (
-                table.refs[entry]
-                or children[entry]
-                or entry in self.order
-                or entry in self._overdue
-            )
-
-    def _tag(self, space: Space, entries: Ints) -> None:
-        seed = xxh3_64_intdigest(
-            f"{space.namespace.name} {space.namespace.group}".encode() + space.namespace.salt
-        )
-        tags = np.fromiter(
-            map(xxh3_64_intdigest, self.table.hash[entries].tolist(), repeat(seed)),
-            np.uint64,
-            len(entries),
-        )
-        self.table.tag[entries] = tags >> np.uint64(1)
-        self.order.history.make_room(
-            self.slabs.capacity * self.slabs.count // max(1, self.slabs.used)
-        )
-
-    def _touch(self, prefix: Ints) -> None:
-        self.order.touch(prefix)
-        self._uses += len(prefix)
-        self.table.used[prefix] = np.arange(self._uses, self._uses - len(prefix), -1)
-        for witness in self.witnesses:
-            witness.used(prefix)
+    def _list(self, space: Space, hashes: Sequence[bytes], entries: Ints) -> None:
+        """Make the entries known by their keys, to lookups and to the eviction order's history."""
+        digests = map(xxh3_64_intdigest, hashes, repeat(space.tag_seed))
+        self._table.tag[entries] = np.fromiter(digests, np.uint64, len(hashes)) >> np.uint64(1)
+        space.entries.update(zip(hashes, entries.tolist(), strict=True))
 
     def _unlist(self, entries: Ints) -> None:
-        for witness in self.witnesses:
-            witness.dropping(entries)
-        table, parents = self.table, self.table.parents_of(entries)
-        for space, key in zip(
-            table.space[entries].tolist(), table.hash[entries].tolist(), strict=True
-        ):
-            del space.entries[key]
+        """Take the entries out of the index and the order. They keep their rows and slots."""
+        for listener in self.listeners:
+            listener.dropping(entries)
+        table = self._table
+        parents = table.parents_of(entries)
+        spaces = table.space[entries].tolist()
+        for space, block_hash in zip(spaces, table.hash[entries].tolist(), strict=True):
+            del space.entries[block_hash]
             if not space.entries:
-                del self.spaces[space.namespace]
-        table.hash[entries] = table.space[entries] = table.note[entries] = None
+                del self._spaces[space.namespace]
+        table.hash[entries] = None
+        table.space[entries] = None
+        table.event_metadata[entries] = None
         table.state[entries] = State.DROPPED
-        self.order.forget(entries)
-        for entry in entries.tolist() if self._overdue else ():
-            self._overdue.pop(entry, None)
+        self._order.forget(entries)
+        if self._overdue:
+            for entry in entries.tolist():
+                self._overdue.pop(entry, None)
+
         parents = parents[table.state[parents] > State.DROPPED]
         np.subtract.at(table.children, parents, 1)
         for parent in parents[table.children[parents] == 0].tolist():
-            if parent not in self.order:
+            if parent not in self._order:
                 self._overdue[parent] = None
 
     def _free(self, entries: Ints) -> None:
-        for offset in self.table.offset[entries].tolist():
+        for offset in self._table.offset[entries].tolist():
             self.slabs.give(offset)
-        self.table.remove(entries)
+        self._table.remove(entries)
 
-    def _slots(self, size: int, count: int, evict: bool) -> list[int]:
-        table, offsets, in_vain = self.table, list[int](), 0
+    def _entries_when_full(self) -> float:
+        """How many entries of today's average size the pool holds."""
+        return self.slabs.capacity * self.slabs.count / max(1, self.slabs.used)
+
+    # Eviction
+
+    def _take_slots(self, size: int, count: int, *, evict: bool) -> list[int]:
+        """Return the offsets of up to `count` slots."""
+        if size > self.slabs.largest:
+            return []
+        table = self._table
+        offsets: list[int] = []
+        bytes_in_vain = 0
         while len(offsets) < count:
-            if (offset := self.slabs.take(size)) is not None:
+            offset = self.slabs.take(size)
+            if offset is not None:
                 offsets.append(offset)
-                in_vain = 0
+                bytes_in_vain = 0
                 continue
-            if not (evict and len(victims := self._victims(size, count - len(offsets)))):
+            if not evict:
                 break
-            self._note_eviction(victims)
-            if table.size.item(victims[0]) == size:
+            victims = self._next_victims(size, count - len(offsets))
+            if not len(victims):
+                break
+            self._announce_eviction(victims)
+            if table.size.item(victims[0]) == size:  # their slots can be taken as they are
                 self._unlist(victims)
                 table.remove(victims)
                 offsets += table.offset[victims].tolist()
-                in_vain = 0
+                bytes_in_vain = 0
                 continue
             self.drop(victims)
-            in_vain += int(table.size[victims].sum())
-            if in_vain > size + _PATIENCE_SLABS * self.slabs.slab_bytes:
-                self._vacate(*self.slabs.span(table.offset.item(victims[0]), size))
-                in_vain = 0
+            bytes_in_vain += int(table.size[victims].sum())
+            if bytes_in_vain > size + _PATIENCE_SLABS * self.slabs.slab_bytes:
+                self._vacate(self.slabs.span(table.offset.item(victims[0]), size))
+                bytes_in_vain = 0
         return offsets
 
-    def _victims(self, size: int, count: int) -> Ints:
-        """The next to go, as many as can be told at once. They have one size, and at most the bytes that are wanted."""
-        table = self.table
-        while self._overdue:
-            entry = self._overdue.popitem()[0]
-            if not (table.refs[entry] or table.children[entry] or entry in self.order):
-                return self._with_overdue_parents(entry, self._how_many(entry, size, count))
-        while len(entries := self.order.first(max(count, _LOOK_AHEAD))):
-            is_kept = (table.refs[entries] > 0) | (table.children[entries] > 0)
-            if passed := _leading(is_kept):
-                self.order.forget(entries[:passed])
-            if passed < len(entries):
-                entries = entries[passed:][: self._how_many(entries[passed], size, count)]
-                parents, later = table.parents_of(entries[:-1]), entries[1:]
-                is_parent = parents == later
-                can_wait = (parents == ABSENT) | (
-                    table.used[parents] > table.used[later]
-                )  # it is not overdue
-                follows = (is_parent | can_wait) & (table.children[later] == is_parent)
-                follows &= (table.refs[later] == 0) & (table.size[later] == table.size[entries[0]])
-                return entries[: 1 + _leading(follows)]
-        return entries
+    def _next_victims(self, size: int, count: int) -> Ints:
+        """The next entries to evict for `count` slots of `size`, as many as can be told at once.
 
-    def _how_many(self, victim: int, size: int, count: int) -> int:
+        They have one size, and at most the bytes that are wanted, unless there is only one.
+        """
+        table = self._table
+        while self._overdue:
+            entry, _ = self._overdue.popitem()
+            if not (table.refs[entry] or table.children[entry] or entry in self._order):
+                return self._with_overdue_parents(entry, self._most_victims(entry, size, count))
+        while True:
+            entries = self._order.first(max(count, _LOOK_AHEAD))
+            if not len(entries):
+                return entries
+            passed_over = _count_leading((table.refs[entries] > 0) | (table.children[entries] > 0))
+            if passed_over:
+                self._order.forget(entries[:passed_over])
+                entries = entries[passed_over:]
+            if len(entries):
+                return self._evictable_run(entries[: self._most_victims(entries[0], size, count)])
+
+    def _evictable_run(self, entries: Ints) -> Ints:
+        """The leading entries that would also go one at a time. The first is evictable."""
+        table = self._table
+        parents = table.parents_of(entries[:-1])
+        later = entries[1:]
+        is_parent = parents == later
+        # Otherwise the parent of the entry before may be overdue, and would have to go first.
+        parent_can_wait = (parents == ABSENT) | (table.used[parents] > table.used[later])
+        has_no_other_child = table.children[later] == is_parent
+        follows = (is_parent | parent_can_wait) & has_no_other_child
+        follows &= (table.refs[later] == 0) & (table.size[later] == table.size[entries[0]])
+        return entries[: 1 + _count_leading(follows)]
+
+    def _most_victims(self, victim: int, size: int, count: int) -> int:
         """Slots of another size are given up slowly, since any one may be the last of its slab."""
-        its_size: int = self.table.size.item(victim)
-        return count if its_size == size else max(1, size // its_size)
+        victim_size: int = self._table.size.item(victim)
+        return count if victim_size == size else max(1, size // victim_size)
 
     def _with_overdue_parents(self, entry: int, most: int) -> Ints:
-        table, chain = self.table, [entry]
-        while len(chain) < most and (entry := table.parent_of(entry)):
-            if table.refs.item(entry) or table.children.item(entry) > 1 or entry in self.order:
+        """The entry, and those of its ancestors that would each become overdue in turn."""
+        table = self._table
+        chain = [entry]
+        while len(chain) < most:
+            parent = table.parent_of(chain[-1])
+            if parent == ABSENT:
                 break
-            chain.append(entry)
+            if table.refs.item(parent) or table.children.item(parent) > 1 or parent in self._order:
+                break
+            chain.append(parent)
         return np.array(chain, np.int64)
 
-    def _vacate(self, start: int, end: int) -> None:
-        table = self.table
-        inside = np.flatnonzero(
-            (table.state != State.FREE) & (table.offset >= start) & (table.offset < end)
-        )
+    def _vacate(self, span: Span) -> None:
+        """Evict every entry in this range of the pool, unless one of them has a reference."""
+        table = self._table
+        is_inside = (table.offset >= span.start) & (table.offset < span.end)
+        inside = np.flatnonzero(is_inside & (table.state != State.FREE))
         if not table.refs[inside].any():
-            self._note_eviction(inside)
+            self._announce_eviction(inside)
             self.drop(inside)
 
-    def _note_eviction(self, entries: Ints) -> None:
+    def _announce_eviction(self, entries: Ints) -> None:
         self.evictions += len(entries)
-        for witness in self.witnesses:
-            witness.evicting(entries)
+        for listener in self.listeners:
+            listener.evicting(entries)
 
 
-def _leading(flags: NDArray[np.bool_]) -> int:
+def _count_leading(flags: Mask) -> int:
+    """How many are true before the first that is false."""
     return len(flags) if flags.all() else int(flags.argmin())

@@ -2,28 +2,40 @@
 
 A slab is a run of slots of one size inside one chunk. It is carved from a gap on demand and
 becomes a gap again when its last slot is given back, so models of any size share the pool.
+
+What must stay true:
+- The slabs and the gaps cover the pool exactly, and none crosses the edge of a chunk.
+- Each slab has a slot in use, and two gaps touch only at the edge of a chunk.
 """
 
 import math
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
-from .table import Ints
+from .entries import Ints
 
 _SLAB_BYTES = 64 << 20
 _FEWEST_SLABS = 16
 _MOST_SLOTS = 4096
 
 
+class Span(NamedTuple):
+    """A range of bytes in the pool."""
+
+    start: int
+    end: int
+
+
 class _Slab(Struct, eq=False, gc=False):
     start: int
     end: int
-    size: int
-    free: int  # a bit a slot. The lowest goes first, so that a store gets adjacent slots
+    size: int  # of a slot
+    free: int  # one bit for each slot. The lowest goes first, so a store gets adjacent slots
 
     @property
     def slots(self) -> int:
@@ -36,105 +48,127 @@ class Slabs:
         self.capacity = chunks[-1][1]
         self.largest = max(end - start for start, end in chunks)
         self.slab_bytes = min(_SLAB_BYTES, self.capacity // _FEWEST_SLABS)
-        self.used = self.count = 0  # bytes and slots
+        self.used = 0  # bytes
+        self.count = 0  # slots in use
         self._edges = [0, *(end for _, end in chunks)]
-        self._gaps = list(chunks)
+        self._gaps = [Span(start, end) for start, end in chunks]  # sorted
         self._too_large = math.inf  # no gap fits this size
-        self._starts: list[int] = []
-        self._slabs: dict[int, _Slab] = {}
+        self._starts: list[int] = []  # of the slabs, sorted
+        self._slabs: dict[int, _Slab] = {}  # by start
         self._open: dict[int, dict[_Slab, None]] = {}  # by size, the slabs with a free slot
 
     def take(self, size: int) -> int | None:
+        """Return the offset of a free slot, or None if there is no room."""
         slabs = self._open.get(size)
         slab = next(reversed(slabs)) if slabs else self._carve(size)
         if slab is None:
             return None
-        lowest = slab.free & -slab.free
-        slab.free ^= lowest
+        lowest_bit = slab.free & -slab.free
+        slab.free ^= lowest_bit
         if not slab.free:
             self._close(slab)
         self.used += size
         self.count += 1
-        return slab.start + (lowest.bit_length() - 1) * size
+        return slab.start + (lowest_bit.bit_length() - 1) * size
 
     def give(self, offset: int) -> None:
         position = bisect_right(self._starts, offset) - 1
         slab = self._slabs[self._starts[position]]
-        slab.free |= 1 << (offset - slab.start) // slab.size
+        slot = (offset - slab.start) // slab.size
+        slab.free |= 1 << slot
         self._open.setdefault(slab.size, {})[slab] = None
         self.used -= slab.size
         self.count -= 1
         if slab.free.bit_count() == slab.slots:
             self._close(slab)
-            del self._starts[position], self._slabs[slab.start]
+            del self._starts[position]
+            del self._slabs[slab.start]
             self._add_gap(slab.start, slab.end)
 
     def adopt(self, offsets: Ints, sizes: Ints) -> None:
-        """Carves slabs around the slots of an earlier run. They are sorted and apart, each within a chunk."""
-        off_grid = (np.diff(sizes) != 0) | (np.diff(offsets) % sizes[:-1] != 0)
-        limits = [*offsets[1:][off_grid].tolist(), self.capacity]
-        self._gaps, self.used, self.count, first = [], int(sizes.sum()), len(sizes), 0
-        for position, chunk_end in pairwise(self._edges):
-            while first < len(offsets) and (offset := offsets.item(first)) < chunk_end:
-                size = sizes.item(first)
-                start = offset - (offset - position) // size % self._most_slots(size) * size
-                limit = min(chunk_end, limits[bisect_right(limits, offset)])
-                end = start + min((limit - start) // size, self._most_slots(size)) * size
-                last = int(offsets.searchsorted(end))
-                free = np.isin(
-                    np.arange(start, end, size),
-                    offsets[first:last],
-                    assume_unique=True,
-                    invert=True,
-                )
-                bits = int.from_bytes(np.packbits(free, bitorder="little").tobytes(), "little")
-                self._add_slab(_Slab(start, end, size, bits))
-                if position < start:
-                    self._gaps.append((position, start))
-                position, first = end, last
-            if position < chunk_end:
-                self._gaps.append((position, chunk_end))
+        """Carve slabs around the slots of an earlier run, in an empty pool.
 
-    def span(self, offset: int, size: int) -> tuple[int, int]:
+        The slots are sorted and apart, and each lies within a chunk.
+        """
+        self.used = int(sizes.sum())
+        self.count = len(sizes)
+        self._gaps = []
+        # A slot cannot share a slab with the one before it if their sizes or their grids differ.
+        starts_anew = (np.diff(sizes) != 0) | (np.diff(offsets) % sizes[:-1] != 0)
+        breaks = [*offsets[1:][starts_anew].tolist(), self.capacity]
+
+        first = 0  # of the slots that have no slab yet
+        for chunk_start, chunk_end in pairwise(self._edges):
+            covered = chunk_start
+            while first < len(offsets) and offsets.item(first) < chunk_end:
+                offset = offsets.item(first)
+                size = sizes.item(first)
+                next_break = breaks[bisect_right(breaks, offset)]
+                start, end = self._around(offset, size, Span(covered, min(chunk_end, next_break)))
+                last = int(offsets.searchsorted(end))
+                free = _free_bits((end - start) // size, (offsets[first:last] - start) // size)
+                self._add_slab(_Slab(start, end, size, free))
+                if covered < start:
+                    self._gaps.append(Span(covered, start))
+                covered = end
+                first = last
+            if covered < chunk_end:
+                self._gaps.append(Span(covered, chunk_end))
+
+    def span(self, offset: int, size: int) -> Span:
         """A range near `offset` that, once emptied, has room for `size` bytes if its chunk has."""
         chunk = bisect_right(self._edges, offset)
         start = max(self._edges[chunk - 1], min(offset, self._edges[chunk] - size))
         end = min(self._edges[chunk], start + size)
-        first, last = self._slab_at(start), self._slab_at(end - 1)
-        return first.start if first else start, last.end if last else end
+        first = self._slab_at(start)
+        last = self._slab_at(end - 1)
+        return Span(first.start if first else start, last.end if last else end)
 
-    def check_integrity(self, slots: Sequence[tuple[int, int]]) -> None:
-        """`slots` are the (offset, size) pairs in use. With the free slots and gaps they tile the pool."""
+    def check_integrity(self, in_use: Sequence[Span]) -> None:
+        """The slots in use, the free slots and the gaps must cover the pool exactly."""
         free = [
-            (slab.start + slot * slab.size, slab.size)
+            Span(start, start + slab.size)
             for slab in self._slabs.values()
-            for slot in range(slab.slots)
-            if slab.free >> slot & 1
+            for slot, start in enumerate(range(slab.start, slab.end, slab.size))
+            if slab.free & (1 << slot)
         ]
-        position = 0
-        for offset, size in sorted(
-            [*slots, *free, *((start, end - start) for start, end in self._gaps)]
-        ):
-            assert offset == position
-            position += size
-            assert position <= self._edges[bisect_right(self._edges, offset)]
-        assert position == self.capacity
-        assert self.used == sum(size for _, size in slots)
+        covered = 0
+        for start, end in sorted([*in_use, *free, *self._gaps]):
+            assert start == covered
+            assert end <= self._edges[bisect_right(self._edges, start)]
+            covered = end
+        assert covered == self.capacity
+        assert self.used == sum(end - start for start, end in in_use)
+
+    def _around(self, offset: int, size: int, room: Span) -> Span:
+        """Where a slab with a slot at `offset` goes, if whole slabs are to fit before it."""
+        most_slots = self._most_slots(size)
+        slots_before = (offset - room.start) // size % most_slots
+        start = offset - slots_before * size
+        slots = min((room.end - start) // size, most_slots)
+        return Span(start, start + slots * size)
 
     def _slab_at(self, offset: int) -> _Slab | None:
         position = bisect_right(self._starts, offset)
-        slab = self._slabs[self._starts[position - 1]] if position else None
-        return slab if slab and offset < slab.end else None
+        if not position:
+            return None
+        slab = self._slabs[self._starts[position - 1]]
+        return slab if offset < slab.end else None
 
     def _carve(self, size: int) -> _Slab | None:
+        """Make a slab in the first gap that has room for a slot."""
         if size >= self._too_large:
             return None
-        for position, (start, gap_end) in enumerate(self._gaps):
-            slots = min((gap_end - start) // size, self._most_slots(size))
-            if slots:
-                end = start + slots * size
-                self._gaps[position : position + 1] = [(end, gap_end)] if end < gap_end else []
-                return self._add_slab(_Slab(start, end, size, (1 << slots) - 1))
+        for position, gap in enumerate(self._gaps):
+            slots = min((gap.end - gap.start) // size, self._most_slots(size))
+            if not slots:
+                continue
+            end = gap.start + slots * size
+            if end < gap.end:
+                self._gaps[position] = Span(end, gap.end)
+            else:
+                del self._gaps[position]
+            return self._add_slab(_Slab(gap.start, end, size, free=(1 << slots) - 1))
         self._too_large = size
         return None
 
@@ -154,12 +188,19 @@ class Slabs:
             del self._open[slab.size]
 
     def _add_gap(self, start: int, end: int) -> None:
+        """Merge it with the gaps that it touches in its chunk."""
         gaps = self._gaps
-        position = bisect_left(gaps, (start, end))
-        if position < len(gaps) and gaps[position][0] == end and end not in self._edges:
-            end = gaps.pop(position)[1]
-        if position and gaps[position - 1][1] == start and start not in self._edges:
+        position = bisect_left(gaps, Span(start, end))
+        if position < len(gaps) and gaps[position].start == end and end not in self._edges:
+            end = gaps.pop(position).end
+        if position and gaps[position - 1].end == start and start not in self._edges:
             position -= 1
-            start = gaps.pop(position)[0]
-        gaps.insert(position, (start, end))
+            start = gaps.pop(position).start
+        gaps.insert(position, Span(start, end))
         self._too_large = math.inf
+
+
+def _free_bits(slots: int, taken: Ints) -> int:
+    is_free = np.ones(slots, np.bool_)
+    is_free[taken] = False
+    return int.from_bytes(np.packbits(is_free, bitorder="little").tobytes(), "little")

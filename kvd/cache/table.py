@@ -1,99 +1,123 @@
-"""Per-entry data, in flat arrays that the garbage collector never walks."""
+"""Per-entry data, in flat arrays that the garbage collector never walks.
+
+An entry is a row number, and each attribute is an array with one item for each row. Only the
+cache itself uses this module. Everything else reads through `CacheView`.
+
+What must stay true:
+- Row `ABSENT` is never given to an entry.
+- Rows are reused, but generations are not. A new entry has a higher generation than all others.
+- Growing replaces the arrays, so nobody keeps one across a call of `add`.
+"""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
-
-ABSENT = 0
-"""The row that stands for no entry. It stays FREE, so an array of entries needs no mask."""
-
-
-class State:
-    """Plain integers: numpy takes microseconds to compare with an enum."""
-
-    FREE = 0
-    DROPPED = 1  # out of the index; the slot is freed with the last reference
-    WRITING = 2  # some cells are unwritten
-    ARRIVING = 3  # pinned by a peer and on its way: it counts as a hit
-    READY = 4
+from .entries import ABSENT, Column, Ints, Objects, State
 
 
 class Table:
-    """Growing replaces the arrays, so keep none of them across `add`."""
-
     def __init__(self) -> None:
+        # The key
+        self.space: Objects = np.zeros(1, object)
+        self.hash: Objects = np.zeros(1, object)
+        self.tag = np.zeros(1, np.int64)  # a hash of the whole key
+
+        # The slot and its contents
         self.state = np.zeros(1, np.int8)
         self.offset = np.zeros(1, np.int64)
         self.size = np.zeros(1, np.int64)
+        self.sealed = np.zeros(1, np.bool_)  # it has a checksum
+        self.checksum = np.zeros(1, np.uint64)
+        self.unverified = np.zeros(1, np.bool_)  # not yet compared with its checksum
+        self.event_metadata: Objects = np.zeros(1, object)  # bytes for KV events, or None
+
+        # References
         self.refs = np.zeros(1, np.int32)  # pins and running copies
         self.pins = np.zeros(1, np.int32)
         self.lent = np.zeros(1, np.int32)  # those of the pins that are for peers
-        self.birth = np.zeros(1, np.int64)  # tells apart the entries that have had one row
-        self.parent = np.zeros(1, np.int64)
+
+        # The prefix tree
+        self.generation = np.zeros(1, np.int64)  # tells apart the entries that have had one row
+        self.parent = np.zeros(1, np.int64)  # may be stale, so read it with `parent_of`
         self.children = np.zeros(1, np.int32)
-        self.used = np.zeros(1, np.int64)  # when, on a clock that counts uses
+
+        # What eviction goes by
+        self.used = np.zeros(1, np.int64)  # the last use, on a clock that counts uses
         self.used_at = np.zeros(1, np.int64)  # the same, on a clock that counts lookups
         self.kind = np.zeros(1, np.int8)  # how often its key has come back
-        self.tag = np.zeros(1, np.int64)  # a hash of its whole key
-        self.on_disk = np.zeros(
-            1, np.int64
-        )  # its segment's number; 0 for none, and negative while queued
-        self.sealed = np.zeros(1, np.bool_)
-        self.suspect = np.zeros(
-            1, np.bool_
-        )  # from an earlier run, and not yet compared with its checksum
-        self.checksum = np.zeros(1, np.uint64)
-        self.record = np.zeros(1, np.int64)  # its place in the pool file; 0 for none
-        self.hash: NDArray[Any] = np.zeros(1, object)
-        self.space: NDArray[Any] = np.zeros(1, object)
-        self.note: NDArray[Any] = np.zeros(1, object)  # bytes for KV events, or None
-        self._spare = np.zeros(1, np.int64)  # a stack of free rows
-        self._spares = 0
-        self._births = 0
+
+        self._free_rows = np.zeros(1, np.int64)  # a stack
+        self._free_count = 0
+        self._columns: list[Column] = []
+        self._last_generation = 0
+
+    def new_column(self, dtype: type[np.integer]) -> Column:
+        column = Column(np.zeros(len(self.state), dtype))
+        self._columns.append(column)
+        return column
 
     def add(self, count: int) -> Ints:
-        if count > self._spares:
-            self._grow(count)
-        self._spares -= count
-        rows = self._spare[self._spares : self._spares + count][::-1].copy()
-        self.birth[rows] = np.arange(self._births + 1, self._births + 1 + count)
-        self.children[rows] = self.kind[rows] = self.on_disk[rows] = 0
-        self.sealed[rows] = self.suspect[rows] = False
-        self._births += count
+        """Take rows for new entries. The caller sets their key, slot, state and parent."""
+        if count > self._free_count:
+            old_length = len(self.state)
+            self._grow(max(count, old_length // 4))
+            self._push_free(np.arange(len(self.state) - 1, old_length - 1, -1))
+        self._free_count -= count
+        rows = self._free_rows[self._free_count : self._free_count + count][::-1].copy()
+        first_generation = self._last_generation + 1
+        self._last_generation += count
+        self.generation[rows] = np.arange(first_generation, first_generation + count)
+        self.children[rows] = 0
+        self.kind[rows] = 0
+        self.sealed[rows] = False
+        self.unverified[rows] = False
+        for column in self._columns:
+            column[rows] = 0
         return rows
 
-    def add_born(self, births: Ints) -> Ints:
-        """Rows for the entries of an earlier run, before any other."""
-        rows = self.add(len(births))
-        self.birth[rows] = births
-        self._births = int(births.max(initial=0))
-        return rows
+    def add_restored(self, generations: Ints) -> slice:
+        """Take rows for the entries of an earlier run. The table has had no entry yet."""
+        first_row = len(self.state)
+        self._grow(len(generations))
+        self.generation[first_row:] = generations
+        self._last_generation = int(generations.max(initial=0))
+        return slice(first_row, len(self.state))
 
     def remove(self, rows: Ints) -> None:
         self.state[rows] = State.FREE
-        self._spare[self._spares : self._spares + len(rows)] = rows
-        self._spares += len(rows)
+        self._push_free(rows)
 
     def parent_of(self, row: int) -> int:
-        """A parent is older than its child: a younger entry in its row is a stranger."""
+        """A parent is older than its child, so a younger entry in that row is not the parent."""
         parent: int = self.parent.item(row)
-        alive = self.state.item(parent) > State.DROPPED
-        return parent if alive and self.birth.item(parent) < self.birth.item(row) else ABSENT
+        is_indexed = self.state.item(parent) > State.DROPPED
+        if is_indexed and self.generation.item(parent) < self.generation.item(row):
+            return parent
+        return ABSENT
 
     def parents_of(self, rows: Ints) -> Ints:
         parents = self.parent[rows]
-        return parents * (
-            (self.state[parents] > State.DROPPED) & (self.birth[parents] < self.birth[rows])
-        )
+        is_indexed = self.state[parents] > State.DROPPED
+        is_older = self.generation[parents] < self.generation[rows]
+        return np.where(is_indexed & is_older, parents, ABSENT)
 
-    def _grow(self, count: int) -> None:
-        old = len(self.state)
-        extra = max(count, old // 4)
-        for name, column in list(vars(self).items()):
-            if isinstance(column, np.ndarray):
-                setattr(self, name, np.concatenate([column, np.zeros(extra, column.dtype)]))
-        self._spare[self._spares : self._spares + extra] = np.arange(old + extra - 1, old - 1, -1)
-        self._spares += extra
+    def _push_free(self, rows: Ints) -> None:
+        self._free_rows[self._free_count : self._free_count + len(rows)] = rows
+        self._free_count += len(rows)
+
+    def _grow(self, extra_rows: int) -> None:
+        for name in list(vars(self)):
+            values = getattr(self, name)
+            if isinstance(values, np.ndarray):
+                setattr(self, name, _extended(values, extra_rows))
+        for column in self._columns:
+            column.values = _extended(column.values, extra_rows)
+
+
+def _extended(values: NDArray[Any], extra: int) -> NDArray[Any]:
+    """Add zeros at the end. They take no memory until they are written."""
+    extended = np.zeros(len(values) + extra, values.dtype)
+    extended[: len(values)] = values
+    return extended

@@ -1,29 +1,32 @@
-"""`kvd pause`, `kvd resume` and `kvd purge`."""
+"""The commands that change a daemon's state: `kvd pause`, `kvd resume` and `kvd purge`."""
 
 import os
 from pathlib import Path
 
+from kvd.config.errors import StartError
 from kvd_client import Client, Unavailable
 
-from ..disk.files import Directory
-from ..errors import StartError
-from ..poolfile.file import PoolFile
 from .status import TIMEOUT
 
 _PURGE_TIMEOUT = 600.0
 
 
-def pause(run_dir: Path, paused: bool) -> None:
+def pause(run_dir: Path) -> None:
     with Client(run_dir, timeout=TIMEOUT, operator=True) as client:
-        (client.pause() if paused else client.resume()).result(TIMEOUT)
-    print(
-        "paused: engines compute everything themselves until `kvd resume`" if paused else "resumed"
-    )
+        client.pause().result(TIMEOUT)
+    print("paused: engines compute everything themselves until `kvd resume`")
+
+
+def resume(run_dir: Path) -> None:
+    with Client(run_dir, timeout=TIMEOUT, operator=True) as client:
+        client.resume().result(TIMEOUT)
+    print("resumed")
 
 
 def purge(
     run_dir: Path, pool_file: Path | None, disk_dir: Path | None, namespace: str | None
 ) -> None:
+    """Empty the running daemon's cache. If none is running, remove the given files instead."""
     if namespace == "":
         raise StartError(
             "--namespace is empty; give a name from `kvd status`, or leave it out to purge all"
@@ -39,26 +42,36 @@ def purge(
             raise StartError(
                 "only a running daemon can purge one namespace; start it, or leave --namespace out"
             ) from None
-        _remove(pool_file, disk_dir)
+        _remove_files(pool_file, disk_dir)
         return
     with client:
         status = client.status()
-        for given, its in [
-            (pool_file, status["pool"]["file"]),
-            (disk_dir, status["disk"] and status["disk"]["dir"]),
-        ]:
-            if given and not (its and os.path.realpath(its) == os.path.realpath(given)):
-                raise StartError(
-                    f"the daemon in {run_dir} does not use {given}, so nothing was purged. Leave that path out to "
-                    "purge this daemon, or give the --run-dir of the one that it belongs to"
-                )
-        print(f"purged {client.purge(namespace).result(_PURGE_TIMEOUT)} entries")
+        daemon_disk_dir = status["disk"]["dir"] if status["disk"] else None
+        _require_same_path(pool_file, status["pool"]["file"], run_dir)
+        _require_same_path(disk_dir, daemon_disk_dir, run_dir)
+        purged = client.purge(namespace).result(_PURGE_TIMEOUT)
+        print(f"purged {purged} entries")
 
 
-def _remove(pool_file: Path | None, disk_dir: Path | None) -> None:
-    """Both are locked before either is touched."""
+def _require_same_path(given: Path | None, in_use: str | None, run_dir: Path) -> None:
+    """Refuse a path that the daemon does not use, because the operator meant another daemon."""
+    if not given:
+        return
+    if not in_use or os.path.realpath(in_use) != os.path.realpath(given):
+        raise StartError(
+            f"the daemon in {run_dir} does not use {given}, so nothing was purged. Leave that path "
+            "out to purge this daemon, or give the --run-dir of the one that it belongs to"
+        )
+
+
+def _remove_files(pool_file: Path | None, disk_dir: Path | None) -> None:
+    # These import numpy, which is slow and which the other commands here do not need.
+    from kvd.poolfile.file import PoolFile
+    from kvd.tiers.disk.files import DiskDirectory
+
+    # Opening each one takes its lock. Take both first, so that nothing is removed if one is in use.
     file = PoolFile(pool_file, create=False) if pool_file and os.path.lexists(pool_file) else None
-    directory = Directory(disk_dir) if disk_dir and disk_dir.exists() else None
+    directory = DiskDirectory(disk_dir) if disk_dir and disk_dir.exists() else None
     try:
         if file:
             file.path.unlink()

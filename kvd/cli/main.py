@@ -1,4 +1,7 @@
-"""Parses the command line. Each command imports its own code, so that `kvd status` starts quickly."""
+"""Parses the command line and runs the command.
+
+Each command imports its code only when it runs, so that `kvd status` starts quickly.
+"""
 
 import argparse
 import os
@@ -6,28 +9,28 @@ import signal
 import sys
 from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
+from kvd.config import settings
+from kvd.config.errors import StartError
+from kvd.config.units import parse_size
 from kvd_client.errors import KvdError
 from kvd_client.version import VERSION
 
-from .. import settings
-from ..errors import StartError
-from ..units import parse_size
+_Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def main() -> None:
     arguments = _parser().parse_args()
-    signal.signal(
-        signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM)
-    )  # so that children are stopped
-    os.environ.setdefault(
-        "OPENBLAS_NUM_THREADS", "1"
-    )  # numpy would start a thread a core, for nothing
+    # Exiting through an exception unwinds the stack, which stops any child processes.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    # numpy would otherwise start a BLAS thread for each core, and kvd uses none of them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         arguments.run(arguments)
     except (StartError, KvdError) as error:
         sys.exit(f"kvd: {error}")
-    except BrokenPipeError:  # as under `head`
+    except BrokenPipeError:  # The reader has gone, as in `kvd status | head`.
         os._exit(128 + signal.SIGPIPE)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
@@ -37,105 +40,162 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvd", description="A KV-cache daemon for vLLM.")
     parser.add_argument("--version", action="version", version=f"kvd {VERSION}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    _add_serve(commands)
+    _add_status(commands)
+    _add_doctor(commands)
+    _add_pause_and_resume(commands)
+    _add_purge(commands)
+    _add_replay(commands)
+    _add_demo(commands)
+    _add_bench(commands)
+    return parser
 
-    serve = commands.add_parser(
+
+def _add_serve(commands: _Commands) -> None:
+    parser = commands.add_parser(
         "serve",
         help="run the daemon",
         allow_abbrev=False,
-        epilog="Each flag is also a variable (KVD_POOL_SIZE) and a TOML key (pool_size), in that order of priority.",
+        epilog=(
+            "Each flag can also be set as an environment variable (KVD_POOL_SIZE) or a TOML key "
+            "(pool_size). A flag overrides a variable, and a variable overrides the file."
+        ),
     )
-    settings.add_flags(serve)
-    serve.set_defaults(run=_serve)
+    settings.add_flags(parser)
+    parser.set_defaults(run=_serve)
 
-    status = commands.add_parser("status", help="show what the daemon holds and who uses it")
-    settings.add_flags(status, ["run_dir"])
-    status.add_argument("--json", action="store_true", help="print JSON")
-    status.add_argument("--watch", action="store_true", help="show it each second, with rates")
-    status.set_defaults(run=_status)
 
-    doctor = commands.add_parser(
-        "doctor", help="check this node, with the settings of `serve`", allow_abbrev=False
+def _add_status(commands: _Commands) -> None:
+    parser = commands.add_parser("status", help="show what the daemon holds and who uses it")
+    settings.add_flags(parser, ["run_dir"])
+    _add_json_flag(parser)
+    parser.add_argument(
+        "--watch", action="store_true", help="refresh every second, and show current rates"
     )
-    settings.add_flags(doctor)
-    doctor.set_defaults(run=_doctor)
+    parser.set_defaults(run=_status)
 
-    for name, paused, meaning in [
-        ("pause", True, "stop all loads and stores"),
-        ("resume", False, "start them again"),
-    ]:
-        settings.add_flags(switch := commands.add_parser(name, help=meaning), ["run_dir"])
-        switch.set_defaults(run=_pause, paused=paused)
 
-    purge = commands.add_parser(
-        "purge", help="empty a running daemon's cache, or remove a stopped one's files"
+def _add_doctor(commands: _Commands) -> None:
+    parser = commands.add_parser(
+        "doctor",
+        help="check this node for problems; takes the same settings as `serve`",
+        allow_abbrev=False,
     )
-    settings.add_flags(purge, ["run_dir", "pool_file", "disk_dir"])
-    purge.add_argument(
-        "--namespace", metavar="NAME", help="only this one; the start of its name will do"
-    )
-    purge.set_defaults(run=_purge)
+    settings.add_flags(parser)
+    parser.set_defaults(run=_doctor)
 
-    replay = commands.add_parser(
-        "replay", help="show a trace's hit rate against the pool's capacity"
+
+def _add_pause_and_resume(commands: _Commands) -> None:
+    pause = commands.add_parser("pause", help="stop all loads and stores")
+    settings.add_flags(pause, ["run_dir"])
+    pause.set_defaults(run=_pause)
+
+    resume = commands.add_parser("resume", help="allow loads and stores again after `pause`")
+    settings.add_flags(resume, ["run_dir"])
+    resume.set_defaults(run=_resume)
+
+
+def _add_purge(commands: _Commands) -> None:
+    parser = commands.add_parser(
+        "purge", help="empty a running daemon's cache, or remove a stopped daemon's files"
     )
-    replay.add_argument(
-        "trace", type=Path, metavar="TRACE", help="JSON Lines, in Mooncake's format"
+    settings.add_flags(parser, ["run_dir", "pool_file", "disk_dir"])
+    parser.add_argument(
+        "--namespace",
+        metavar="NAME",
+        help="purge only this namespace; a prefix of its name is enough",
     )
-    replay.add_argument(
+    parser.set_defaults(run=_purge)
+
+
+def _add_replay(commands: _Commands) -> None:
+    parser = commands.add_parser(
+        "replay", help="replay a trace, and show its hit rate at several pool sizes"
+    )
+    parser.add_argument(
+        "trace", type=Path, metavar="TRACE", help="a JSON Lines file in Mooncake's trace format"
+    )
+    parser.add_argument(
         "--capacity",
         type=_count,
         nargs="+",
         action="extend",
         metavar="BLOCKS",
-        help="default: to suit the trace",
+        help="pool sizes to try, in blocks (default: chosen from the trace)",
     )
-    replay.add_argument(
-        "--block-tokens", type=_count, default=512, help="tokens of a hash id (default: 512)"
+    parser.add_argument(
+        "--block-tokens",
+        type=_count,
+        default=512,
+        help="number of tokens that each hash id stands for (default: 512)",
     )
-    replay.add_argument("--json", action="store_true", help="print JSON")
-    replay.set_defaults(run=_replay)
+    _add_json_flag(parser)
+    parser.set_defaults(run=_replay)
 
-    demo = commands.add_parser("demo", help="move blocks between two daemons, and check every byte")
-    demo.add_argument("--vllm", action="store_true", help="use two real vLLM servers, on the CPU")
-    demo.set_defaults(run=_demo)
 
-    bench = commands.add_parser(
+def _add_demo(commands: _Commands) -> None:
+    parser = commands.add_parser(
+        "demo", help="move blocks between two daemons, and check every byte"
+    )
+    parser.add_argument("--vllm", action="store_true", help="use two real vLLM servers on the CPU")
+    parser.set_defaults(run=_demo)
+
+
+def _add_bench(commands: _Commands) -> None:
+    parser = commands.add_parser(
         "bench",
-        help="measure store, load, lookup, peer pull, disk and restart beside their baselines",
+        help="measure store, load, lookup, peer pull, disk and restart against their baselines",
     )
-    settings.add_flags(bench, ["run_dir"])
-    bench.add_argument(
+    settings.add_flags(parser, ["run_dir"])
+    parser.add_argument(
         "--peer",
         metavar="HOST:PORT",
-        help="measure instead the link to this node's daemon from a peer",
+        help="measure only the link from this peer to the daemon that runs on this node",
     )
-    bench.add_argument(
-        "--device", choices=["host", "cuda"], default="host", help="where the engine's memory is"
+    parser.add_argument(
+        "--device",
+        choices=["host", "cuda"],
+        default="host",
+        help="where the engine keeps its KV cache (default: host)",
     )
-    bench.add_argument("--blocks", type=_count, default=512, help="blocks a request (default: 512)")
-    bench.add_argument("--layers", type=_count, default=32, help="layers a block (default: 32)")
-    bench.add_argument(
-        "--row-size", type=_size, default="64KiB", help="bytes a layer (default: 64KiB)"
+    parser.add_argument(
+        "--blocks", type=_count, default=512, help="blocks per request (default: 512)"
     )
-    bench.add_argument(
-        "--rounds", type=_count, default=7, help="rounds to take the median of (default: 7)"
+    parser.add_argument("--layers", type=_count, default=32, help="layers per block (default: 32)")
+    parser.add_argument(
+        "--row-size",
+        type=_size,
+        default="64KiB",
+        help="size of one layer of one block (default: 64KiB)",
     )
-    bench.add_argument(
-        "--entries", type=_count, default=100_000, help="entries to restart with (default: 100000)"
+    parser.add_argument(
+        "--rounds",
+        type=_count,
+        default=7,
+        help="number of rounds; the median is reported (default: 7)",
     )
-    bench.add_argument(
+    parser.add_argument(
+        "--entries",
+        type=_count,
+        default=100_000,
+        help="number of entries in the pool when measuring a restart (default: 100000)",
+    )
+    parser.add_argument(
         "--disk-dir",
         type=_directory,
         default="/var/tmp",
-        help="where to measure the disk (default: /var/tmp)",
+        help="directory in which to measure the disk tier (default: /var/tmp)",
     )
-    bench.add_argument("--json", action="store_true", help="print JSON")
-    bench.set_defaults(run=_bench)
-    return parser
+    _add_json_flag(parser)
+    parser.set_defaults(run=_bench)
+
+
+def _add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
+    if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError("write a whole number above zero")
     return int(text)
 
@@ -154,12 +214,14 @@ def _size(text: str) -> int:
 
 
 def _serve(arguments: argparse.Namespace) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])  # until the daemon can reload
-    load = partial(settings.load, vars(arguments), os.environ)
-    chosen = load()
-    from ..server.daemon import serve
+    # SIGHUP asks for a reload. Hold it back until the daemon is ready to handle one.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    load_settings = partial(settings.load, vars(arguments), os.environ)
+    # Report bad settings before the slow import.
+    initial_settings = load_settings()
+    from kvd.daemon.serve import serve
 
-    serve(chosen, load)
+    serve(initial_settings, load_settings)
 
 
 def _doctor(arguments: argparse.Namespace) -> None:
@@ -169,63 +231,76 @@ def _doctor(arguments: argparse.Namespace) -> None:
 
 
 def _status(arguments: argparse.Namespace) -> None:
-    run_dir = settings.run_dir(vars(arguments), os.environ)
+    run_dir = _run_dir(arguments)
     if arguments.watch:
-        from .watch import watch as show
+        from .watch import watch
+
+        watch(run_dir, as_json=arguments.json)
     else:
         from .status import show
-    show(run_dir, as_json=arguments.json)
+
+        show(run_dir, as_json=arguments.json)
 
 
 def _pause(arguments: argparse.Namespace) -> None:
     from .admin import pause
 
-    pause(settings.run_dir(vars(arguments), os.environ), arguments.paused)
+    pause(_run_dir(arguments))
+
+
+def _resume(arguments: argparse.Namespace) -> None:
+    from .admin import resume
+
+    resume(_run_dir(arguments))
 
 
 def _purge(arguments: argparse.Namespace) -> None:
     from .admin import purge
 
-    sources = vars(arguments), os.environ
-    purge(
-        settings.run_dir(*sources),
-        settings.path("pool_file", *sources),
-        settings.path("disk_dir", *sources),
-        arguments.namespace,
-    )
+    run_dir = _run_dir(arguments)
+    pool_file = settings.path("pool_file", vars(arguments), os.environ)
+    disk_dir = settings.path("disk_dir", vars(arguments), os.environ)
+    purge(run_dir, pool_file, disk_dir, arguments.namespace)
 
 
 def _replay(arguments: argparse.Namespace) -> None:
-    from .replay import run
+    from kvd.bench.replay import run
 
     run(arguments.trace, arguments.capacity, arguments.block_tokens, as_json=arguments.json)
 
 
 def _demo(arguments: argparse.Namespace) -> None:
-    from . import demo, demo_vllm
+    from kvd.bench import demo, demo_vllm
 
-    (demo_vllm if arguments.vllm else demo).run()
+    if arguments.vllm:
+        demo_vllm.run()
+    else:
+        demo.run()
 
 
 def _bench(arguments: argparse.Namespace) -> None:
-    work = arguments.blocks, arguments.layers, arguments.row_size, arguments.rounds
+    common = {
+        "blocks": arguments.blocks,
+        "layers": arguments.layers,
+        "row_bytes": arguments.row_size,
+        "rounds": arguments.rounds,
+        "as_json": arguments.json,
+    }
     if arguments.peer:
-        from . import bench_link
+        from kvd.bench import link
 
-        bench_link.run(
-            settings.run_dir(vars(arguments), os.environ),
-            arguments.peer,
-            *work,
-            as_json=arguments.json,
-        )
-        return
-    if arguments.device == "host":
-        from . import bench
+        link.run(_run_dir(arguments), arguments.peer, **common)
+    elif arguments.device == "host":
+        from kvd.bench import host
 
-        bench.run(*work, arguments.entries, arguments.disk_dir, as_json=arguments.json)
-        return
-    try:
-        from . import bench_cuda
-    except ImportError as error:
-        raise StartError(f"--device cuda needs kvd's cu12 or cu13 extra ({error})") from None
-    bench_cuda.run(*work, as_json=arguments.json)
+        host.run(entries=arguments.entries, disk_dir=arguments.disk_dir, **common)
+    else:
+        try:
+            from kvd.bench import cuda
+        except ImportError as error:
+            raise StartError(f"--device cuda needs kvd's cu12 or cu13 extra ({error})") from None
+        cuda.run(**common)
+
+
+def _run_dir(arguments: argparse.Namespace) -> Path:
+    return settings.run_dir(vars(arguments), os.environ)

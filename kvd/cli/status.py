@@ -1,148 +1,159 @@
 """`kvd status`."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from kvd.config.units import format_size
+from kvd.metrics.status import AttachmentStatus, EngineStatus, PeerStatus, Status
 from kvd_client import Client
 
-from ..units import format_size
-
 TIMEOUT = 5.0
+
+Row = tuple[str, str]
 
 
 def show(run_dir: Path, *, as_json: bool) -> None:
     with Client(run_dir, timeout=TIMEOUT, operator=True) as client:
-        status = client.status()
-    print(json.dumps(status, indent=2) if as_json else render(status, rows(status)))
+        report = client.status()
+    print(json.dumps(report, indent=2) if as_json else render(report, rows(report)))
 
 
-def render(status: dict[str, Any], lines: Iterable[tuple[str, str]]) -> str:
-    title = f"kvd {status['version']}, pid {status['pid']}, up {timedelta(seconds=int(status['uptime']))}"
+def render(report: dict[str, Any], lines: Iterable[Row]) -> str:
+    uptime = timedelta(seconds=int(report["uptime"]))
+    title = f"kvd {report['version']}, pid {report['pid']}, up {uptime}"
     return "\n".join([title, *(f"  {name:<12}{value}" for name, value in lines)])
 
 
-def shares(parts: dict[str, float], whole: float) -> str:
-    return (
-        ", ".join(f"{count / whole:.1%} {name}" for name, count in parts.items() if count) or "none"
-    )
+def shares(parts: Mapping[str, float], whole: float) -> str:
+    texts = [f"{count / whole:.1%} {name}" for name, count in parts.items() if count]
+    return ", ".join(texts) or "none"
 
 
-def _engine_line(engine: dict[str, Any]) -> str:
-    sharing = (
-        f"shares in namespace {engine['namespace'][:16]}" if engine["shares"] else "does not share"
-    )
-    line = f"{engine['label']}, pid {engine['pid']}, weights version {engine['weights_version']!r}, {sharing}"
-    return f"{line}: {engine['reason']}" if engine["reason"] else line
+def rows(report: dict[str, Any]) -> Iterator[Row]:
+    status = msgspec.convert(report, Status)
+    yield from _daemon(status)
+    yield from _cache(status)
+    yield from _traffic(status)
+    yield from _troubles(status.counters)
+    yield from _engines(status)
+    yield from _cluster(status)
 
 
-def rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    pool, counters = status["pool"], status["counters"]
-    if status["paused"]:
+def _daemon(status: Status) -> Iterator[Row]:
+    if status.lost_tasks:
+        yield "UNHEALTHY", f"lost: {', '.join(status.lost_tasks)}; see the log, and restart it"
+    if status.paused:
         yield "PAUSED", "nothing is loaded or stored until `kvd resume`"
-    yield "run dir", status["run_dir"]
-    yield "http", status["http"] or "off"
-    yield "listen", status["listen"] or "off"
-    yield (
-        "copies",
-        "native (C extension)"
-        if status["copier"] == "native"
-        else "numpy (no C extension; slower)",
-    )
-    used, capacity, pinned = (
-        format_size(pool[f"{key}_bytes"]) for key in ("used", "capacity", "pinned")
-    )
-    yield (
-        "pool",
-        f"{used} of {capacity} in {pool['entries']} entries, {pinned} pinned, {pool['evictions']} evicted",
-    )
-    if pool["file"]:
-        yield (
-            "pool file",
-            f"{pool['file']}: {pool['unsealed']} entries unsealed, {pool['unverified']} not yet verified",
-        )
-    if disk := status["disk"]:
-        sizes = f"{format_size(disk['used_bytes'])} of {format_size(disk['capacity_bytes'])}"
-        yield (
-            "disk",
-            f"{disk['dir']}: {sizes} in {disk['entries']} entries, {disk['queued']} queued",
-        )
-    if curve := status["capacity_curve"]:
-        yield (
-            "would hit",
-            ", ".join(
-                f"{each['hit_rate']:.0%} with {format_size(each['pool_bytes'])}" for each in curve
-            ),
-        )
-    yield "epoch", status["cache_epoch"]
-    for each in status["namespaces"]:
-        yield "namespace", f"{each['name']}: {each['entries']} entries"
-    rate = sum(counters["hit_tokens"].values()) / max(1, counters["lookup_tokens"])
-    yield (
-        "lookups",
-        f"{counters['lookups']}, which found {rate:.1%} of {counters['lookup_tokens']} tokens",
-    )
-    for model, its in status["models"].items():
-        if its["lookup_tokens"]:
-            yield "hits", f"{model}: {shares(its['hit_tokens'], its['lookup_tokens'])}"
-    yield (
-        "moved",
-        ", ".join(
-            f"{path} {format_size(count)}" for path, count in counters["copied_bytes"].items()
-        ),
-    )
+    yield "run dir", status.run_dir
+    yield "http", status.http or "off"
+    yield "listen", status.listen or "off"
+    is_native = status.copier == "native"
+    yield "copies", "native (C extension)" if is_native else "numpy (no C extension; slower)"
+
+
+def _cache(status: Status) -> Iterator[Row]:
+    pool = status.pool
+    fill = _fill(pool.used_bytes, pool.capacity_bytes, pool.entries)
+    yield "pool", f"{fill}, {format_size(pool.pinned_bytes)} pinned, {pool.evictions} evicted"
+    if pool.file:
+        counts = f"{pool.unsealed} entries unsealed, {pool.unverified} not yet verified"
+        yield "pool file", f"{pool.file}: {counts}"
+    disk = status.disk
+    if disk:
+        fill = _fill(disk.used_bytes, disk.capacity_bytes, disk.entries)
+        yield "disk", f"{disk.dir}: {fill}, {disk.queued} queued"
+    if status.capacity_curve:
+        estimates = [
+            f"{point.hit_rate:.0%} with {format_size(point.pool_bytes)}"
+            for point in status.capacity_curve
+        ]
+        yield "would hit", ", ".join(estimates)
+    yield "epoch", status.cache_epoch
+    for namespace in status.namespaces:
+        yield "namespace", f"{namespace.name}: {namespace.entries} entries"
+
+
+def _fill(used_bytes: int, capacity_bytes: int, entries: int) -> str:
+    return f"{format_size(used_bytes)} of {format_size(capacity_bytes)} in {entries} entries"
+
+
+def _traffic(status: Status) -> Iterator[Row]:
+    counters = status.counters
+    asked = counters["lookup_tokens"]
+    rate = sum(counters["hit_tokens"].values()) / max(1, asked)
+    yield "lookups", f"{counters['lookups']}, which found {rate:.1%} of {asked} tokens"
+    for model, counts in status.models.items():
+        if counts["lookup_tokens"]:
+            yield "hits", f"{model}: {shares(counts['hit_tokens'], counts['lookup_tokens'])}"
+    moved = [f"{path} {format_size(nbytes)}" for path, nbytes in counters["copied_bytes"].items()]
+    yield "moved", ", ".join(moved)
+
+
+def _troubles(counters: dict[str, Any]) -> Iterator[Row]:
     damage = {
         "checksum": counters["checksum_failures"],
-        "damaged in the pool file": counters["damaged_entries"],
+        "damaged in the pool": counters["damaged_entries"],
     }
-    troubles = {
-        "missed": (counters["missed_tokens"], " tokens"),
-        "dropped": (counters["dropped_blocks"], " blocks"),
-        "tickets": (counters["tickets"], ""),
-        "hand-offs": (counters["handoffs"], ""),
-        "disk errors": (counters["disk_errors"], ""),
-        "refused": (counters["refusals"], ""),
-        "failed": (counters["failed_transfers"] | damage, ""),
-    }
-    for name, (counts, unit) in troubles.items():
-        if any(counts.values()):
-            yield (
-                name,
-                ", ".join(f"{count}{unit} ({reason})" for reason, count in counts.items() if count),
-            )
-    for each in status["attachments"]:
-        size = format_size(each["entry_bytes"])
-        where = (
-            f"on {each['device']}, copied by {each['copies']}, namespace {each['namespace'][:16]}"
-        )
-        yield (
-            "attached",
-            f"{each['label']}, pid {each['pid']}: {each['blocks']} blocks, entries of {size}, {where}",
-        )
-    for each in status.get("engines", ()):  # an older daemon has none
-        yield "engine" if each["shares"] else "WARNING", _engine_line(each)
-    for line in status["cannot_share"]:
-        yield "WARNING", line
-    for each in status["events"]:
-        yield (
-            "events",
-            f"{each['model'] or 'the first model to come'} on {each['endpoint']}, topic {each['topic']!r}",
-        )
-    for gpu in status["gpus"]:
-        yield (
-            "gpu",
-            f"{gpu['uuid']}: the daemon's context takes about {format_size(gpu['context_bytes'])}",
-        )
-    for peer in status["peers"]:
-        transport = peer["transport"] and f" over {peer['transport']}"
-        yield (
-            "peer",
-            f"{peer['address']} {peer['state']}{transport}{peer['detail'] and ': '}{peer['detail']}",
-        )
-    if each := status["directory"]:
-        yield (
-            "directory",
-            f"{each['url']} {each['state']}: {each['detail'] or '{members} members'.format_map(each)}",
-        )
+    yield from _by_reason("missed", counters["missed_tokens"], " tokens")
+    yield from _by_reason("dropped", counters["dropped_blocks"], " blocks")
+    yield from _by_reason("tickets", counters["tickets"])
+    yield from _by_reason("hand-offs", counters["handoffs"])
+    yield from _by_reason("disk errors", counters["disk_errors"])
+    yield from _by_reason("refused", counters["refusals"])
+    yield from _by_reason("failed", counters["failed_transfers"] | damage)
+
+
+def _by_reason(name: str, counts: dict[str, int], unit: str = "") -> Iterator[Row]:
+    texts = [f"{count}{unit} ({reason})" for reason, count in counts.items() if count]
+    if texts:
+        yield name, ", ".join(texts)
+
+
+def _engines(status: Status) -> Iterator[Row]:
+    for attachment in status.attachments:
+        yield "attached", _attachment_line(attachment)
+    for engine in status.engines:
+        yield "engine" if engine.shares else "WARNING", _engine_line(engine)
+    for conflict in status.cannot_share:
+        yield "WARNING", conflict
+    for stream in status.events:
+        model = stream.model or "the first model to come"
+        yield "events", f"{model} on {stream.endpoint}, topic {stream.topic!r}"
+    for gpu in status.gpus:
+        size = format_size(gpu.context_bytes)
+        yield "gpu", f"{gpu.uuid}: the daemon's context takes about {size}"
+
+
+def _attachment_line(attachment: AttachmentStatus) -> str:
+    return (
+        f"{attachment.label}, pid {attachment.pid}: {attachment.blocks} blocks, "
+        f"entries of {format_size(attachment.entry_bytes)}, on {attachment.device}, "
+        f"copied by {attachment.copies}, namespace {attachment.namespace[:16]}"
+    )
+
+
+def _engine_line(engine: EngineStatus) -> str:
+    sharing = f"shares in namespace {engine.namespace[:16]}" if engine.shares else "does not share"
+    line = f"{engine.label}, pid {engine.pid}, weights version {engine.weights_version!r}"
+    return f"{line}, {sharing}: {engine.reason}" if engine.reason else f"{line}, {sharing}"
+
+
+def _cluster(status: Status) -> Iterator[Row]:
+    for peer in status.peers:
+        yield "peer", _peer_line(peer)
+    directory = status.directory
+    if directory:
+        detail = directory.detail or f"{directory.members} members"
+        yield "directory", f"{directory.url} {directory.state}: {detail}"
+
+
+def _peer_line(peer: PeerStatus) -> str:
+    line = f"{peer.address} {peer.state}"
+    if peer.transport:
+        line += f" over {peer.transport}"
+    return f"{line}: {peer.detail}" if peer.detail else line

@@ -1,4 +1,4 @@
-"""`kvd status --watch`: what happens each second."""
+"""`kvd status --watch`: shows a short status every second, with the current rates."""
 
 import json
 import sys
@@ -11,12 +11,14 @@ from typing import Any
 from rich.live import Live
 from rich.text import Text
 
+from kvd.config.units import format_size
 from kvd_client import Client, KvdError
 
-from ..units import format_size
 from .status import TIMEOUT, render, rows, shares
 
 _INTERVAL = 1.0
+# These rows of `kvd status` are shown as they are.
+_KEPT_ROWS = ("PAUSED", "WARNING", "pool", "disk", "would hit", "directory")
 
 
 def watch(run_dir: Path, *, as_json: bool) -> None:
@@ -25,12 +27,14 @@ def watch(run_dir: Path, *, as_json: bool) -> None:
         if as_json or not sys.stdout.isatty():
             for frame in frames:
                 print(frame, flush=True)
-        with Live(auto_refresh=False) as live:
-            for frame in frames:
-                live.update(Text(frame), refresh=True)
+        else:
+            with Live(auto_refresh=False) as live:
+                for frame in frames:
+                    live.update(Text(frame), refresh=True)
 
 
 def _frames(client: Client, as_json: bool) -> Iterator[str]:
+    """Yield the text to show, forever. While the daemon is unreachable, that is the error."""
     before: dict[str, Any] = {}
     while True:
         try:
@@ -38,51 +42,65 @@ def _frames(client: Client, as_json: bool) -> Iterator[str]:
         except KvdError as error:
             yield json.dumps({"error": str(error)}) if as_json else f"kvd: {error}"
         else:
-            recent = list(_rates(before, now)) if before.get("boot") == now["boot"] else []
-            yield json.dumps(now) if as_json else render(now, [*recent, *_state(now)])
+            yield json.dumps(now) if as_json else _render_frame(before, now)
             before = now
         time.sleep(_INTERVAL)
 
 
-def _state(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Short enough for a terminal, with many ranks and peers too."""
-    yield from (
-        row
-        for row in rows(status)
-        if row[0] in ("PAUSED", "WARNING", "pool", "disk", "would hit", "directory")
-    )
-    engines = {(each["label"], each["pid"]) for each in status["attachments"]}
-    for label, count in Counter(label for label, _ in engines).items():
-        yield "attached", f"{label}: {count} worker{'s' * (count > 1)}"
-    others = [each for each in status["peers"] if each["state"] != "self"]
-    for transport, count in Counter(
-        each["transport"] for each in others if each["state"] == "up"
-    ).items():
-        yield "peers", f"{count} up{transport and f' over {transport}'}"
-    yield from (
-        ("peer", f"{each['address']} {each['state']}") for each in others if each["state"] != "up"
-    )
+def _render_frame(before: dict[str, Any], now: dict[str, Any]) -> str:
+    lines: list[tuple[str, str]] = []
+    # Rates need two samples from the same run of the daemon.
+    if before.get("boot") == now["boot"]:
+        lines += _rate_rows(before, now)
+    lines += [(name, text) for name, text in rows(now) if name in _KEPT_ROWS]
+    lines += _attachment_rows(now)
+    lines += _peer_rows(now)
+    return render(now, lines)
 
 
-def _rates(before: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _attachment_rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Count the workers of each model, so that many ranks still fit on a terminal."""
+    workers = {(attachment["label"], attachment["pid"]) for attachment in status["attachments"]}
+    for label, count in Counter(label for label, _ in workers).items():
+        noun = "workers" if count > 1 else "worker"
+        yield "attached", f"{label}: {count} {noun}"
+
+
+def _peer_rows(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Count the peers that are up, and list only the others."""
+    transports = Counter(peer["transport"] for peer in status["peers"] if peer["state"] == "up")
+    for transport, count in transports.items():
+        yield "peers", f"{count} up over {transport}" if transport else f"{count} up"
+    for peer in status["peers"]:
+        if peer["state"] not in ("up", "self"):
+            yield "peer", f"{peer['address']} {peer['state']}"
+
+
+def _rate_rows(before: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, str]]:
     seconds = max(now["uptime"] - before["uptime"], _INTERVAL)
 
-    def rate(name: str) -> Any:
-        old, new = before["counters"][name], now["counters"][name]
-        if isinstance(new, dict):
-            return {label: (count - old.get(label, 0)) / seconds for label, count in new.items()}
-        return (new - old) / seconds
+    def rate(name: str, section: str = "counters") -> float:
+        increase: float = now[section][name] - before[section][name]
+        return increase / seconds
 
-    tokens, evictions = (
-        rate("lookup_tokens"),
-        (now["pool"]["evictions"] - before["pool"]["evictions"]) / seconds,
+    def rates_by_label(name: str) -> dict[str, float]:
+        old = before["counters"][name]
+        new = now["counters"][name]
+        return {label: (count - old.get(label, 0)) / seconds for label, count in new.items()}
+
+    tokens = rate("lookup_tokens")
+    activity = (
+        f"{rate('lookups'):.0f} lookups of {tokens:.0f} tokens, "
+        f"{rate('stored_blocks'):.0f} blocks stored, "
+        f"{rate('evictions', section='pool'):.0f} evicted"
     )
-    counts = f"{rate('lookups'):.0f} lookups of {tokens:.0f} tokens, {rate('stored_blocks'):.0f} blocks stored"
-    yield "a second", f"{counts}, {evictions:.0f} evicted"
-    yield "hits now", shares(rate("hit_tokens"), tokens)
-    yield "misses now", shares(rate("missed_tokens"), tokens)
-    moving = [
-        f"{path} {format_size(each)}/s" for path, each in rate("copied_bytes").items() if each
+    copies = [
+        f"{path} {format_size(bytes_per_second)}/s"
+        for path, bytes_per_second in rates_by_label("copied_bytes").items()
+        if bytes_per_second
     ]
-    yield "moving", ", ".join(moving) or "nothing"
+    yield "a second", activity
+    yield "hits now", shares(rates_by_label("hit_tokens"), tokens)
+    yield "misses now", shares(rates_by_label("missed_tokens"), tokens)
+    yield "moving", ", ".join(copies) or "nothing"
     yield "", ""

@@ -1,1 +1,1 @@
-"""Blocks from and to other daemons: control over ZMQ with CURVE, bytes over UCX."""
+"""Membership: who the peers are, and the control connections to them."""

@@ -1,4 +1,4 @@
-"""This daemon's part in the directory: its membership, its hints, and the question of who holds a prefix.
+"""This daemon's part in the directory: its membership, its hints, and who holds a prefix.
 
 A member is listed only once its hints are written. So whoever is connected but not listed may hold
 anything, and is asked directly. That one rule covers a directory that is down, slow or wiped.
@@ -11,53 +11,77 @@ import random
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from enum import StrEnum
+from typing import NamedTuple
 
 from msgspec import DecodeError, msgpack
 
+from kvd.config.units import Address
+from kvd.manager.changes import ChangeFeed
+from kvd.manager.inventory import Inventory
+from kvd.metrics.status import DirectoryStatus
+from kvd.rpc.tasks import spawn
+from kvd.rpc.waiting import Alarm
 from kvd_client.wire import Want
 
-from ..changes import Changes
-from ..node import Node
-from ..units import Address
 from . import hints
-from .alarm import Alarm
+from .membership import Membership
 from .peer import Peer
-from .roster import Roster
-from .secret import SIGNATURE_BYTES, Secret
-from .store import HINT_SECONDS, Store
+from .secret import SIGNATURE_BYTES
+from .this_daemon import ThisDaemon
+from .valkey_client import HINT_SECONDS, ValkeyClient
 
 _HOLDERS_ASKED = 3
 _UNLISTED_ASKED = 32
 _BEATS_MISSED = 3  # before a member expires
 _BETWEEN_BEATS = 0.5  # when newcomers keep calling, or the directory is down
-_SPREAD = 0.005  # seconds a member, over which all read a changed list
+_SPREAD = 0.005  # seconds for each member, over which all of them read a changed list
 _BETWEEN_WRITES = 0.005  # for a batch to gather
 _MOST_BEHIND = 1 << 20  # keys; beyond that it starts over
 log = logging.getLogger(__name__)
 
 
+class DirectoryState(StrEnum):
+    CONNECTING = "connecting"
+    UP = "up"
+    SLOW = "slow"
+    DOWN = "down"
+
+
+class _Member(NamedTuple):
+    host: str
+    port: int
+    boot: int
+
+
 class Directory:
     def __init__(
-        self, node: Node, store: Store, roster: Roster, address: Address, secrets: list[Secret]
+        self,
+        us: ThisDaemon,
+        address: Address,
+        client: ValkeyClient,
+        membership: Membership,
+        inventory: Inventory,
     ) -> None:
-        self.state, self.detail = "connecting", ""
-        self._node = node
-        self._store = store
-        self._roster = roster
-        self._secrets = secrets
-        self._body = msgpack.encode((*address, node.boot))
+        self.state = DirectoryState.CONNECTING
+        self._detail = ""
+        self._us = us
+        self._client = client
+        self._membership = membership
+        self._inventory = inventory
+        self._body = msgpack.encode(_Member(address.host, address.port, us.boot))
         self._members: set[int] = set()  # boot ids
-        self._version = b""
+        self._version = b""  # of the list of members
         self._is_listed = False
-        self._next_beat = self._last_beat = 0.0
+        self._last_beat = 0.0
+        self._next_beat = 0.0
         self._alarm = Alarm()
-        self._changes = Changes(node, lambda _: True, self._alarm.set)
-        self._task = asyncio.create_task(self._run())
+        self._changes = ChangeFeed(inventory, lambda _: True, self._alarm.set)
+        self._task = spawn("directory", self._run())
 
     def refresh(self) -> None:
-        turn = time.monotonic() + self._node.boot % (1 + len(self._members)) * _SPREAD
-        self._next_beat = min(self._next_beat, max(turn, self._last_beat + _BETWEEN_BEATS))
+        our_turn = time.monotonic() + self._us.boot % (1 + len(self._members)) * _SPREAD
+        self._next_beat = min(self._next_beat, max(our_turn, self._last_beat + _BETWEEN_BEATS))
         self._alarm.set()
 
     def read_members_again(self) -> None:
@@ -65,64 +89,62 @@ class Directory:
         self.refresh()
 
     async def whom_to_ask(self, lacking: Sequence[Want]) -> list[Peer]:
-        holders: list[Peer] = []
-        if self.state == "up" and (keys := hints.probes(self._node.settings, lacking)):
-            holders = await self._holders(keys)
-        up = self._roster.up
-        unlisted = [
-            up[boot] for boot in up.keys() - (self._members if self.state == "up" else set())
-        ]
+        holders = await self._holders(lacking) if self.state is DirectoryState.UP else []
+        listed = self._members if self.state is DirectoryState.UP else set()
+        up = self._membership.up
+        unlisted = [up[boot] for boot in up.keys() - listed]
         unlisted.sort(key=lambda peer: (-peer.last_of_use, random.random()))
         return list(dict.fromkeys(holders + unlisted[:_UNLISTED_ASKED]))
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            "url": self._store.name,
-            "state": self.state,
-            "detail": self.detail,
-            "members": len(self._members),
-            "listed": self._is_listed,
-            "queued_hints": self._behind + sum(len(hashes) for _, hashes in self._changes.queued),
-        }
+    def describe(self) -> DirectoryStatus:
+        return DirectoryStatus(
+            url=self._client.name,
+            state=self.state.value,
+            detail=self._detail,
+            members=len(self._members),
+            listed=self._is_listed,
+            queued_hints=self._changes.noted + self._changes.queued,
+        )
 
     async def close(self) -> None:
         self._task.cancel()
         with suppress(OSError):
             async with asyncio.timeout(_BETWEEN_BEATS):
-                await self._store.beat(self._record, 0, self._version)
-                await self._store.close()
+                await self._client.beat(self._record, 0, self._version)
+                await self._client.close()
 
     @property
     def _record(self) -> bytes:
-        return self._secrets[0].sign(self._body) + self._body
+        return self._us.secrets[0].sign(self._body) + self._body
 
-    @property
-    def _behind(self) -> int:
-        return sum(map(len, self._changes.noted.values()))
-
-    async def _holders(self, keys: list[bytes]) -> list[Peer]:
-        self._node.counters.add("directory_requests", label="read")
-        read = asyncio.create_task(self._store.read(keys))
-        read.add_done_callback(lambda task: task.cancelled() or task.exception())
-        await asyncio.wait([read], timeout=self._node.settings.directory_timeout)
+    async def _holders(self, lacking: Sequence[Want]) -> list[Peer]:
+        settings = self._us.settings.current
+        keys = hints.probes(settings, lacking)
+        if not keys:
+            return []
+        # A read that is late goes on, since cancelling it would cost the connection.
+        read = spawn("directory read", self._read(keys))
+        await asyncio.wait([read], timeout=settings.directory_timeout)
         if not read.done():
-            self._enter("slow", "it missed directory_timeout")
-        elif error := read.exception():
-            self._enter("down", str(error))
-        else:
-            version, found = read.result()
-            if version != self._version:
-                self.refresh()
-            if version is None:  # wiped
-                self._members = set()
-            boots = [
-                each
-                for group in found
-                for each in random.sample(group, len(group))
-                if each.isdigit()
-            ]
-            return list(filter(None, map(self._roster.up.get, map(int, boots))))[:_HOLDERS_ASKED]
-        return []
+            self._enter(DirectoryState.SLOW, "it missed directory_timeout")
+            return []
+        up = self._membership.up
+        return [up[boot] for boot in read.result() if boot in up][:_HOLDERS_ASKED]
+
+    async def _read(self, keys: list[bytes]) -> list[int]:
+        """The boot ids under the keys, in their order, and at random within each."""
+        self._us.counters.add("directory_requests", label="read")
+        try:
+            version, found = await self._client.read(keys)
+        except Exception as error:  # noqa: BLE001
+            self._enter(DirectoryState.DOWN, str(error) or repr(error))
+            return []
+        if version != self._version:
+            self.refresh()
+        if version is None:  # it has been wiped
+            self._members = set()
+        shuffled = [random.sample(holders, len(holders)) for holders in found]
+        return [int(boot) for holders in shuffled for boot in holders if boot.isdigit()]
 
     async def _run(self) -> None:
         while True:
@@ -130,82 +152,84 @@ class Directory:
             try:
                 await self._keep_up()
             except Exception as error:  # noqa: BLE001
-                self._enter("down", str(error) or repr(error))
+                self._enter(DirectoryState.DOWN, str(error) or repr(error))
             finally:
                 self._changes.stop()
-                self._is_listed, self._version = False, b""
+                self._is_listed = False
+                self._version = b""
             await asyncio.sleep(_BETWEEN_BEATS * (1 + random.random()))
 
     async def _keep_up(self) -> None:
-        changes, next_rewrite = self._changes, 0.0
+        changes = self._changes
+        next_rewrite = 0.0  # of all hints, before they expire
         await self._beat()
         while True:
             now = time.monotonic()
-            if self._behind > _MOST_BEHIND:
+            if changes.noted > _MOST_BEHIND:
                 raise OSError("it takes hints more slowly than they come; raise hint_every")
             if now >= next_rewrite:
                 changes.queue_all()
                 next_rewrite = now + HINT_SECONDS * random.uniform(0.3, 0.5)
-            elif not (self._is_listed or changes.queued):
-                self._is_listed, self._next_beat = True, now
+            elif not self._is_listed and not changes.queued:
+                self._is_listed = True
+                self._next_beat = now
             elif now >= self._next_beat:
                 await self._beat()
             elif changes:
-                await self._write()
+                await self._write_hints()
                 await asyncio.sleep(0 if changes.queued else _BETWEEN_WRITES)
             else:
                 await self._alarm.sleep(self._next_beat - now)
 
     async def _beat(self) -> None:
-        settings, start = self._node.settings, time.monotonic()
-        self._last_beat, self._next_beat = start, start + settings.peer_refresh
-        self._node.counters.add("directory_requests", label="beat")
-        lasts = (
-            _BEATS_MISSED * settings.peer_refresh + settings.peer_timeout if self._is_listed else 0
+        settings = self._us.settings.current
+        start = time.monotonic()
+        self._last_beat = start
+        self._next_beat = start + settings.peer_refresh
+        self._us.counters.add("directory_requests", label="beat")
+        lifetime = _BEATS_MISSED * settings.peer_refresh + settings.peer_timeout
+        self._version, records = await self._client.beat(
+            self._record, lifetime if self._is_listed else 0, self._version
         )
-        self._version, records = await self._store.beat(self._record, lasts, self._version)
-        is_quick = time.monotonic() < start + settings.directory_timeout
+        was_quick = time.monotonic() < start + settings.directory_timeout
         if records is not None:
-            members = dict(filter(None, map(self._verified, records)))
-            self._members = set(members)
-            self._roster.set_listed(
-                address for boot, address in members.items() if boot != self._node.boot
-            )
-        if is_quick:
-            self._enter("up")
-        elif self.state != "up":
-            self._enter("slow", "it missed directory_timeout")
-        self._node.announce()
+            members = list(filter(None, map(self._verified, records)))
+            self._members = {member.boot for member in members}
+            others = [member for member in members if member.boot != self._us.boot]
+            self._membership.set_listed(Address(member.host, member.port) for member in others)
+        if was_quick:
+            self._enter(DirectoryState.UP)
+        elif self.state is not DirectoryState.UP:
+            self._enter(DirectoryState.SLOW, "it missed directory_timeout")
 
-    async def _write(self) -> None:
-        node, (namespace, hashes) = self._node, self._changes.take()
-        positions, tags = hints.sampled(node.settings, namespace, hashes)
-        if hashes := [hashes[each] for each in positions.tolist()]:
-            held = ~node.cache.missing(node.cache.find(namespace, hashes))
-            if node.disk:
-                held |= node.disk.catalog.find(namespace, hashes) != 0
-            node.counters.add("directory_requests", label="write")
-            await self._store.write(hints.keys(tags[held]), hints.keys(tags[~held]))
+    async def _write_hints(self) -> None:
+        namespace, hashes = self._changes.take()
+        positions, tags = hints.sampled(self._us.settings.current, namespace, hashes)
+        if len(positions):
+            sampled = [hashes[position] for position in positions.tolist()]
+            held = self._inventory.holds(namespace, sampled)
+            self._us.counters.add("directory_requests", label="write")
+            await self._client.write(hints.keys(tags[held]), hints.keys(tags[~held]))
 
-    def _verified(self, record: bytes) -> tuple[int, Address] | None:
-        """Whoever can write to the directory, but lacks the secret, cannot make a daemon dial anything."""
-        signature, body = record[:SIGNATURE_BYTES], record[SIGNATURE_BYTES:]
-        with suppress(DecodeError):
-            if any(hmac.compare_digest(signature, each.sign(body)) for each in self._secrets):
-                host, port, boot = msgpack.decode(body, type=tuple[str, int, int])
-                return boot, Address(host, port)
+    def _verified(self, record: bytes) -> _Member | None:
+        """Whoever can write to the directory, but lacks the secret, cannot make a daemon dial."""
+        signature = record[:SIGNATURE_BYTES]
+        body = record[SIGNATURE_BYTES:]
+        if any(hmac.compare_digest(signature, secret.sign(body)) for secret in self._us.secrets):
+            with suppress(DecodeError):
+                return msgpack.decode(body, type=_Member)
         return None
 
-    def _enter(self, state: str, detail: str = "") -> None:
-        if state != self.state:
-            advice = detail and f": {detail}; lookups ask known peers meanwhile"
-            log.log(
-                logging.WARNING if detail else logging.INFO,
-                "directory %s: %s%s",
-                self._store.name,
-                state,
-                advice,
+    def _enter(self, state: DirectoryState, detail: str = "") -> None:
+        if state is self.state:
+            return
+        name = self._client.name
+        if detail:
+            log.warning(
+                "directory %s: %s: %s; lookups ask known peers meanwhile", name, state, detail
             )
-            self.state, self.detail = state, detail
-            self.refresh()
-            self._node.announce()
+        else:
+            log.info("directory %s: %s", name, state)
+        self.state = state
+        self._detail = detail
+        self.refresh()

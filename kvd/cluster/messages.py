@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from kvd_client.wire import (
     MAX_BLOCKS,
@@ -18,14 +18,16 @@ from kvd_client.wire import (
     Wants,
 )
 
-from .. import identities
-from ..identities import Engine
+from . import identities
+from .identities import Engine
 
 OLDEST_VERSION = 1
-NEWEST_VERSION = 1
+NEWEST_VERSION = 2
+DAMAGED_VERSION = 2  # the first with Damaged
 
 Worker = Annotated[bytes, Meta(min_length=1)]  # a UCX address
 Position = Annotated[int, Meta(ge=0, lt=MAX_BLOCKS)]
+Positions = Annotated[list[Position], Meta(max_length=MAX_BLOCKS)]
 
 
 class Hello(Message, frozen=True):
@@ -43,9 +45,16 @@ class Welcome(Message, frozen=True):
 
 
 class Find(Message, frozen=True):
-    """Names only the blocks that the asker lacks. The holder pins what it offers, under `lease`."""
+    """Names the blocks that the asker lacks. The holder pins what it offers, under `lease`."""
 
     lease: Id
+    groups: Wants
+    read: bool = True  # whether to read what is only on disk, or just to name it as `unread`
+
+
+class Damaged(Message, frozen=True):
+    """Blocks that arrived from the receiver of this message with a wrong checksum."""
+
     groups: Wants
 
 
@@ -67,9 +76,11 @@ class Engines(Message, frozen=True):
 
 
 class Holding(Struct, frozen=True):
-    positions: list[Position]  # in the group's hashes, ascending
+    positions: Positions  # in the group's hashes, ascending
     offsets: list[Id]  # in the holder's pool, which tells the asker what can travel in one message
     unwritten_from: Position | None = None  # the first of `positions` that is still being stored
+    unread: Positions = []  # only on the holder's disk
+    withheld: Positions = []  # there, but the holder cannot pin or read them now
 
 
 class Offer(Message, frozen=True):
@@ -106,8 +117,9 @@ class Sample(Message, frozen=True):
 
 class Sending(Message, frozen=True):
     checksums: list[list[int]]  # by piece
-    notes: Sequence[bytes | None] = ()  # by entry, for KV events
+    event_metadata: Sequence[bytes | None] = field(default=(), name="notes")  # by entry
 
 
-Request = Hello | Find | Redeem | Decline | Pull | Release | Engines | Ping | Sample
+BlockRequest = Find | Redeem | Decline | Pull | Release | Damaged
+Request = BlockRequest | Hello | Engines | Ping | Sample
 Reply = Welcome | Offer | Sending | Engines | Done | Refused

@@ -1,5 +1,11 @@
-"""Keys from the cluster's secret. Every daemon derives the same ones."""
+"""Derives the cluster's keys from its shared secret.
 
+Every daemon derives the same three keys, so no keys are exchanged. Two are the CURVE private keys
+of the two ends of a control connection, and the third signs records in the directory. Daemons of
+different releases must derive the same keys, so the derivation cannot change.
+"""
+
+import codecs
 import hashlib
 import hmac
 import logging
@@ -9,10 +15,11 @@ from typing import Any, NamedTuple
 import zmq
 from zmq.utils import z85
 
-from ..errors import StartError
+from kvd.config.errors import StartError
 
 SIGNATURE_BYTES = 16
-_ADVISED_BYTES = 16
+_MIN_ADVISED_BYTES = 16
+
 log = logging.getLogger(__name__)
 
 
@@ -27,22 +34,25 @@ class Secret(NamedTuple):
             f"make one with `head -c 32 /dev/urandom | base64 > {path}` and give every node a copy"
         )
         try:
-            text = path.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").strip()
+            content = path.read_bytes()
         except OSError as error:
             raise StartError(
                 f"cannot read the secret file {path} ({error.strerror}); {fix}"
             ) from None
+        # Copies of the file must give the same keys, whichever editor saved them.
+        text = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").strip()
         if not text:
             raise StartError(f"the secret file {path} is empty; {fix}")
-        if len(text) < _ADVISED_BYTES:
+        if len(text) < _MIN_ADVISED_BYTES:
             log.warning("the cluster secret is short enough to guess; %s", fix)
-        keys = (
-            hashlib.blake2b(text, digest_size=32, person=f"kvd {role}".encode())
-            for role in cls._fields
+        return cls(
+            listener=_derive_key(text, b"kvd listener"),
+            caller=_derive_key(text, b"kvd caller"),
+            signer=_derive_key(text, b"kvd signer"),
         )
-        return cls(*(z85.encode(key.digest()) for key in keys))
 
     def __repr__(self) -> str:
+        """Keep the keys out of logs and tracebacks."""
         return "Secret()"
 
     def secure_caller(self, socket: zmq.Socket[Any]) -> None:
@@ -57,6 +67,7 @@ class Secret(NamedTuple):
         socket.set(zmq.ZAP_ENFORCE_DOMAIN, 1)
 
     def admits(self, credentials: list[bytes]) -> bool:
+        """Tell whether the mechanism and key in a ZAP request come from this secret."""
         return credentials == [b"CURVE", z85.decode(zmq.curve_public(self.caller))]
 
     def sign(self, data: bytes) -> bytes:
@@ -64,6 +75,18 @@ class Secret(NamedTuple):
 
 
 def read_secrets(path: Path) -> list[Secret]:
-    """The one that a daemon listens with, and during a rotation a second that it may also call with."""
+    """Read the secret, and during a rotation also the one in `PATH.second`.
+
+    The daemon listens with the first, and may call peers with either.
+    """
+    secrets = [Secret.read(path)]
     second = path.with_name(f"{path.name}.second")
-    return [Secret.read(path), *([Secret.read(second)] if second.exists() else [])]
+    if second.exists():
+        secrets.append(Secret.read(second))
+    return secrets
+
+
+def _derive_key(secret: bytes, purpose: bytes) -> bytes:
+    digest = hashlib.blake2b(secret, digest_size=32, person=purpose).digest()
+    key: bytes = z85.encode(digest)
+    return key

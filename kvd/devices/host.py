@@ -1,9 +1,20 @@
-"""Copies between the pool and engines that keep their blocks in host memory."""
+"""Copies between the pool and engines that keep their blocks in host memory.
+
+Each copy is a job in one priority queue. A single copy thread takes the first job, runs one batch
+of it, and puts it back, so a load waits for at most one batch of a store. A large batch is split
+between that thread and a few helper threads.
+
+What must stay true:
+- Loads go before stores, urgent jobs before others, and otherwise older jobs before newer ones.
+- A job's future is resolved only when no thread is copying for it any more, even if it failed.
+- Futures are resolved only on the event loop.
+"""
 
 import asyncio
 import fcntl
 import heapq
 import itertools
+import math
 import mmap
 import os
 import queue
@@ -11,7 +22,6 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from functools import partial
 
 from kvd_client.errors import BadRequest, TransferFailed
 from kvd_client.memory import F_GET_SEALS, F_SEAL_SHRINK, populate
@@ -29,9 +39,13 @@ except ImportError:
 
     COPIER = "numpy"
 
-_BATCH_BYTES = 32 << 20  # about 2 ms: the longest that a load waits behind a store
-_MOST_THREADS = 4  # one core cannot use the memory's bandwidth
-_LEAST_SHARE = 2 << 20  # of a thread, or waking it costs more than it saves
+# A batch takes about 2 ms, which is the longest that a load waits behind a store.
+_BATCH_BYTES = 32 << 20
+# One core cannot use all of the memory's bandwidth.
+_MAX_THREADS = 4
+# With less to copy than this, waking a thread costs more than it saves.
+_MIN_BYTES_PER_THREAD = 2 << 20
+_CANCELLED_PRIORITY = -1
 
 
 class HostMapping(Mapping):
@@ -43,7 +57,8 @@ class HostMapping(Mapping):
                 raise BadRequest(
                     "the memory could shrink: seal it with F_SEAL_SHRINK, as SharedMemory does"
                 )
-            if (size := os.fstat(fd).st_size) < nbytes:
+            size = os.fstat(fd).st_size
+            if size < nbytes:
                 raise BadRequest(f"the memory has {size} bytes, not {nbytes}")
             self._mapping = mmap.mmap(fd, nbytes)
             populate(self._mapping, 0, nbytes)
@@ -61,7 +76,7 @@ class HostMapping(Mapping):
 
     def cancel(self) -> None:
         super().cancel()
-        self._device.hurry(self)
+        self._device.move_to_front(self)
 
     async def close(self) -> None:
         self.view.release()
@@ -70,8 +85,8 @@ class HostMapping(Mapping):
 
 @dataclass(order=True, slots=True)
 class _Job:
-    priority: int
-    number: int
+    priority: int  # Lower values run first.
+    sequence_number: int
     direction: Direction = field(compare=False)
     mapping: HostMapping = field(compare=False)
     batches: Iterator[Descriptors] = field(compare=False)
@@ -82,12 +97,12 @@ class HostDevice:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._loop = asyncio.get_running_loop()
-        self._numbers = itertools.count()
+        self._sequence_numbers = itertools.count()
         self._jobs: queue.PriorityQueue[_Job] = queue.PriorityQueue()
-        self._threads = (
-            min(_MOST_THREADS, len(os.sched_getaffinity(0))) if COPIER == "native" else 1
-        )
-        self._helpers = ThreadPoolExecutor(_MOST_THREADS - 1, "kvd-copy")
+        self._max_threads = 1
+        if COPIER == "native":
+            self._max_threads = min(_MAX_THREADS, len(os.sched_getaffinity(0)))
+        self._helpers = ThreadPoolExecutor(_MAX_THREADS - 1, "kvd-copy")
         threading.Thread(target=self._run, name="kvd-copy", daemon=True).start()
 
     async def map(self, fd: int, nbytes: int) -> HostMapping:
@@ -96,55 +111,66 @@ class HostDevice:
     def submit(
         self, mapping: HostMapping, direction: Direction, descriptors: Descriptors, urgent: bool
     ) -> asyncio.Future[None]:
-        future: asyncio.Future[None] = self._loop.create_future()
-        work = batches(descriptors, _BATCH_BYTES)
-        self._jobs.put(
-            _Job(
-                2 * direction + (not urgent), next(self._numbers), direction, mapping, work, future
-            )
+        job = _Job(
+            priority=_priority(direction, urgent),
+            sequence_number=next(self._sequence_numbers),
+            direction=direction,
+            mapping=mapping,
+            batches=batches(descriptors, _BATCH_BYTES),
+            future=self._loop.create_future(),
         )
-        return future
+        self._jobs.put(job)
+        return job.future
 
-    def hurry(self, mapping: HostMapping) -> None:
-        """A cancelled mapping's jobs go first, so that its memory does not wait for others' copies."""
+    def move_to_front(self, mapping: HostMapping) -> None:
+        """Put a cancelled mapping's jobs first, so that closing it need not wait for others."""
         with self._jobs.mutex:
             for job in self._jobs.queue:
                 if job.mapping is mapping:
-                    job.priority = -1
+                    job.priority = _CANCELLED_PRIORITY
             heapq.heapify(self._jobs.queue)
 
     def _run(self) -> None:
         while True:
             job = self._jobs.get()
             try:
-                if self._advance(job):
-                    job.mapping.check()
-                    self._jobs.put(job)
-                else:
-                    self._loop.call_soon_threadsafe(job.future.set_result, None)
+                self._advance(job)
             except (TransferFailed, ValueError) as error:
-                self._loop.call_soon_threadsafe(
-                    job.future.set_exception, TransferFailed(str(error))
-                )
+                failure = TransferFailed(str(error))
+                self._loop.call_soon_threadsafe(job.future.set_exception, failure)
 
-    def _advance(self, job: _Job) -> bool:
-        """Runs one batch. False when none was left."""
-        if (batch := next(job.batches, None)) is None:
-            return False
+    def _advance(self, job: _Job) -> None:
+        """Run the job's next batch and queue the job again, or finish it if none is left."""
+        batch = next(job.batches, None)
+        if batch is None:
+            self._loop.call_soon_threadsafe(job.future.set_result, None)
+            return
         job.mapping.check()
-        target, source = (job.mapping.view, self._pool.view)[
-            :: 1 if job.direction is Direction.LOAD else -1
-        ]
-        run = partial(copy, target, source)
-        shares = max(1, min(self._threads, size_of(batch) // _LEAST_SHARE))
-        step = -(-len(batch) // shares)
-        others = [
-            self._helpers.submit(run, batch[at : at + step]) for at in range(step, len(batch), step)
+        if job.direction is Direction.LOAD:
+            self._copy_batch(job.mapping.view, self._pool.view, batch)
+        else:
+            self._copy_batch(self._pool.view, job.mapping.view, batch)
+        # A job that was cancelled during this batch was not in the queue to be moved to the front.
+        job.mapping.check()
+        self._jobs.put(job)
+
+    def _copy_batch(self, destination: memoryview, source: memoryview, batch: Descriptors) -> None:
+        """Copy the first part of the batch on this thread, and any other parts on helpers."""
+        threads = max(1, min(self._max_threads, size_of(batch) // _MIN_BYTES_PER_THREAD))
+        part_length = math.ceil(len(batch) / threads)
+        helper_parts = [
+            self._helpers.submit(copy, destination, source, batch[start : start + part_length])
+            for start in range(part_length, len(batch), part_length)
         ]
         try:
-            run(batch[:step])
+            copy(destination, source, batch[:part_length])
         finally:
-            wait(others)
-        for each in others:
-            each.result()
-        return True
+            wait(helper_parts)
+        for part in helper_parts:
+            part.result()  # This raises the helper's error, if it had one.
+
+
+def _priority(direction: Direction, urgent: bool) -> int:
+    if direction is Direction.LOAD:
+        return 0 if urgent else 1
+    return 2 if urgent else 3

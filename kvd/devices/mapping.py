@@ -1,4 +1,4 @@
-"""An engine's memory as the daemon has it, on any device."""
+"""The interface to an engine's memory that is open in the daemon, on any kind of device."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -11,7 +11,7 @@ from .rectangles import Descriptors, Direction
 
 class Mapping(ABC):
     device = "host"
-    method: str  # how it is copied
+    method: str  # The copy method, as the status shows it.
     needs_fence = False
     cancelled = False
 
@@ -19,23 +19,24 @@ class Mapping(ABC):
     def copy(
         self, direction: Direction, descriptors: Descriptors, fence: bytes | None, urgent: bool
     ) -> asyncio.Future[None]:
-        """The future is done, well or badly, only when the copy has ended.
+        """Start a copy. The future succeeds or fails only once the copy has stopped.
 
-        Stores end in the order in which their fences were seen to fire, `urgent` ones first.
+        Stores finish in the order in which their fences were seen to fire, `urgent` ones first.
         """
 
     @abstractmethod
     async def close(self) -> None:
-        """Only when every copy has ended."""
+        """Close the memory. Call this only after every copy has finished."""
 
     def cancel(self) -> None:
-        """Fails every copy at its next batch."""
+        """Make every copy fail at its next batch."""
         self.cancelled = True
 
     def hold_device(self) -> Callable[[], None]:
-        """Keeps the device ready for copies after `close`, until the result is called."""
+        """Keep the device ready for copies after `close`, until the returned function is called."""
         return lambda: None
 
     def check(self) -> None:
+        """Raise TransferFailed if the mapping has been cancelled."""
         if self.cancelled:
             raise TransferFailed("the memory was detached during the copy")

@@ -1,4 +1,4 @@
-"""What `_copy.c` does, for machines with no compiler, and as that file's test oracle."""
+"""A numpy version of `_copy.c`, for machines with no compiler and as a reference in tests."""
 
 import numpy as np
 
@@ -6,8 +6,10 @@ from .rectangles import Descriptors
 
 
 def copy(destination: memoryview, source: memoryview, descriptors: Descriptors) -> None:
-    for start, target, width, rows, source_pitch, destination_pitch in descriptors.tolist():
+    for descriptor in descriptors.tolist():
+        source_offset, destination_offset, width, rows, source_pitch, destination_pitch = descriptor
+        shape = (rows, width)
         np.copyto(
-            np.ndarray((rows, width), np.uint8, destination, target, (destination_pitch, 1)),
-            np.ndarray((rows, width), np.uint8, source, start, (source_pitch, 1)),
+            np.ndarray(shape, np.uint8, destination, destination_offset, (destination_pitch, 1)),
+            np.ndarray(shape, np.uint8, source, source_offset, (source_pitch, 1)),
         )

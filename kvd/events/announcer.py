@@ -1,41 +1,38 @@
-"""Keeps a forest in step with the pool and the disk, for each namespace that somebody listens to."""
+"""Keeps a forest in step with the pool and the disk, for each namespace that has a listener."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 
+from kvd.manager.changes import ChangeFeed
+from kvd.manager.inventory import Inventory, Whereabouts
+from kvd_client.layout import Namespace
 from kvd_client.wire import Want
 
-from ..cache.table import State
-from ..changes import Changes
-from ..node import Node
-from .forest import Feed, Forest
+from .forest import IN_POOL, ON_DISK, Feed, Forest
 
 
 class Announcer:
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, inventory: Inventory, *, is_publishing: bool) -> None:
+        """`is_publishing` says whether the daemon has event sockets of its own."""
+        self._inventory = inventory
+        self._is_publishing = is_publishing
+        self._is_paused = False
         self._forests: dict[str, dict[bytes, Forest]] = {}  # by namespace name and scope
-        self._changes = Changes(
-            node, lambda namespace: namespace.name in self._forests, self._schedule
-        )
-        self._scheduled = False
+        self._changes = ChangeFeed(inventory, self._has_listener, self._schedule)
+        self._is_scheduled = False
         self._loop = asyncio.get_running_loop()
 
     def wants_tokens(self, wants: Sequence[Want]) -> bool:
-        return bool(self._node.settings.events) or any(
-            want.namespace.name in self._forests for want in wants
-        )
+        return self._is_publishing or any(self._has_listener(want.namespace) for want in wants)
 
     def is_catching_up(self, name: str) -> bool:
-        changes = self._changes
-        return any(each.name == name for each in changes.noted) or any(
-            each.name == name for each, _ in changes.queued
-        )
+        return self._changes.has_keys_of(name)
 
     def open(self, name: str, scope: bytes, wake: Callable[[], None]) -> Feed:
         if not self._forests:
             self._changes.start()
-        if scope not in (forests := self._forests.setdefault(name, {})):
+        forests = self._forests.setdefault(name, {})
+        if scope not in forests:
             forests[scope] = Forest(scope)
             self._changes.queue_all(name)
         return Feed(forests[scope], wake)
@@ -50,30 +47,36 @@ class Announcer:
         if not self._forests:
             self._changes.stop()
 
-    def look_again(self) -> None:
+    def set_paused(self, paused: bool) -> None:
+        """A paused daemon gives no hits, so it withdraws all that it has announced."""
+        self._is_paused = paused
         self._changes.queue_all()
 
-    def _schedule(self) -> None:
-        if self._changes and not self._scheduled:
-            self._scheduled = True
-            self._loop.call_soon(self._step)
+    def _has_listener(self, namespace: Namespace) -> bool:
+        return namespace.name in self._forests
 
-    def _step(self) -> None:
-        self._scheduled = False
+    def _schedule(self) -> None:
+        if self._changes and not self._is_scheduled:
+            self._is_scheduled = True
+            self._loop.call_soon(self._apply_one_batch)
+
+    def _apply_one_batch(self) -> None:
+        self._is_scheduled = False
         if not self._changes:
             return
-        node, table, (namespace, hashes) = self._node, self._node.cache.table, self._changes.take()
-        entries = node.cache.find(namespace, hashes)
-        for block_hash, is_ready, data in zip(
-            hashes,
-            (table.state[entries] == State.READY).tolist(),
-            table.note[entries].tolist(),
-            strict=True,
-        ):
-            on_disk, disk_note = (
-                node.disk.catalog.note_of(namespace, block_hash) if node.disk else (False, None)
-            )
-            media = 0 if node.paused else is_ready | on_disk << 1
-            for forest in self._forests.get(namespace.name, {}).values():
-                forest.set(namespace, block_hash, media, (is_ready and data) or disk_note)
+        namespace, hashes = self._changes.take()
+        forests = self._forests.get(namespace.name, {}).values()
+        found = self._inventory.locate(namespace, hashes)
+        for block_hash, whereabouts in zip(hashes, found, strict=True):
+            media = self._media(whereabouts)
+            for forest in forests:
+                forest.set(namespace, block_hash, media, whereabouts.event_metadata)
         self._schedule()
+
+    def _media(self, whereabouts: Whereabouts) -> int:
+        media = 0
+        if whereabouts.in_pool and not self._is_paused:
+            media |= IN_POOL
+        if whereabouts.in_storage and not self._is_paused:
+            media |= ON_DISK
+        return media

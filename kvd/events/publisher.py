@@ -1,193 +1,248 @@
-"""The daemon's own event sockets, which speak as vLLM's publisher does."""
+"""Serves KV events on the daemon's own ZMQ sockets, in the protocol of vLLM's publisher.
+
+Each model's events are one `Stream`. A model can have an endpoint of its own (`MODEL=ENDPOINT`),
+and all other models use the default endpoint, which names no model. A replay endpoint sends
+subscribers the batches that they have missed on the matching events endpoint.
+
+Events do not say which model they are about. So the default endpoint carries several models only if
+the topic contains `{model}`. Otherwise it stays with its first model, whose name is saved in the
+run directory so that a restarted daemon chooses the same one.
+
+A model can have several namespaces in the cache, for example after its weights have changed. Its
+stream follows that of an attached engine, or at the start the one that was used last.
+"""
 
 import asyncio
 import logging
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import zmq
 
-from ..channel import Channel, private_sockets
-from ..errors import StartError
-from ..node import Node
-from ..settings import Endpoint
-from . import notes
+from kvd.config.errors import StartError
+from kvd.config.settings import Endpoint, Settings
+from kvd.manager.inventory import Inventory
+from kvd.metrics.status import StreamStatus
+from kvd.rpc.channel import Channel, private_sockets
+from kvd.rpc.tasks import spawn
+
+from . import event_metadata
 from .announcer import Announcer
 from .stream import Stream
 
-_QUEUED_BATCHES = 128  # a subscriber; beyond that it misses some, and sees the gap
-_MOST_MODELS = 64
-_MOST_REPLAYS = 16
-_REPLAY_SECONDS = 30.0
-_END = [b"", (-1).to_bytes(8, "big", signed=True), b""]
+# A subscriber that falls further behind than this misses batches, and sees the gap.
+_MAX_QUEUED_BATCHES = 128
+_MAX_QUEUED_REQUESTS = 16
+_MAX_REQUEST_BYTES = 4096
+_MAX_STREAMS = 64
+_MAX_REPLAYS = 16
+_REPLAY_TIMEOUT = 30.0
+_SEND_RETRY_SECONDS = 0.01
+# An XPUB socket receives this byte and a topic prefix whenever somebody subscribes.
+_SUBSCRIBE = b"\x01"
+# A replay ends with an empty batch whose sequence number is -1.
+_END_OF_REPLAY = [b"", (-1).to_bytes(8, "big", signed=True), b""]
+
 log = logging.getLogger(__name__)
 
 
 class Publisher:
-    def __init__(self, node: Node, announcer: Announcer) -> None:
-        self._node = node
+    def __init__(self, settings: Settings, inventory: Inventory, announcer: Announcer) -> None:
+        self._settings = settings
+        self._inventory = inventory
         self._announcer = announcer
-        self._context: zmq.Context[Any] = (
-            zmq.Context()
-        )  # whose I/O thread local clients do not wait for
-        self._outlets: dict[str | None, Channel] = {}  # by model; None serves the others
-        self._has_topics = "{model}" in (node.settings.events_topic or "")
-        self._marker = node.settings.run_dir / "events-model"
-        self._channels: list[Channel] = []
+        # A separate context has its own I/O thread, so local clients never wait behind events.
+        self._context: zmq.Context[Any] = zmq.Context()
+        # The channels that publish events, by model. The key None is the default endpoint.
+        self._event_channels: dict[str | None, Channel] = {}
+        self._all_channels: list[Channel] = []
+        self._topic_names_model = "{model}" in (settings.events_topic or "")
+        self._default_model_file = settings.run_dir / "events-model"
         self._streams: list[Stream] = []
         self._replays: set[asyncio.Task[None]] = set()
 
     def start(self) -> None:
-        for each in self._node.settings.events:
-            self._add_outlet(each)
-        for each in self._node.settings.events_replay:
-            self._serve_replays(each)
-        held = dict(self._held_models())
-        with suppress(OSError, UnicodeError):
-            if not self._has_topics and (model := self._marker.read_text()) in held:
-                held = {model: held[model]} | held
-        for model, name in held.items():
-            if stream := self._stream_for(model):
-                stream.follow(model, name)
+        """Open the endpoints, and start announcing the blocks that the cache already holds."""
+        for endpoint in self._settings.events:
+            self._serve_events(endpoint)
+        for endpoint in self._settings.events_replay:
+            self._serve_replays(endpoint)
+        namespaces = _latest_namespaces(self._inventory)
+        models = list(namespaces)
+        # The first model without an endpoint of its own gets the default one.
+        previous_default = self._previous_default_model()
+        if previous_default in namespaces:
+            models.remove(previous_default)
+            models.insert(0, previous_default)
+        for model in models:
+            stream = self._stream_for(model)
+            if stream:
+                stream.follow(model, namespaces[model])
 
     def follow_attached(self, engines: list[tuple[str, str]]) -> None:
-        """Of a model's namespaces, that of an attached engine is the one whose blocks can be loaded."""
-        for model, name in engines:
+        """Make each stream follow an attached engine, since only its blocks can be loaded.
+
+        `engines` has the model and the namespace of every engine that is attached now.
+        """
+        for model, namespace in engines:
             stream = self._stream_for(model)
-            if stream and (stream.model, stream.namespace) not in engines:
-                stream.follow(model, name)
-            elif not stream and None in self._outlets:
+            if stream:
+                if (stream.model, stream.namespace) not in engines:
+                    stream.follow(model, namespace)
+            elif None in self._event_channels:
                 log.warning(
-                    "%s has no events; add --events MODEL=ENDPOINT, or put {model} in --events-topic",
+                    "%s has no events; add --events MODEL=ENDPOINT, "
+                    "or put {model} in --events-topic",
                     model,
                 )
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[StreamStatus]:
         return [
-            {
-                "model": each.model,
-                "topic": each.topic.decode(),
-                "endpoint": self._outlet_of(each.model).socket.get_string(zmq.LAST_ENDPOINT),
-            }
-            for each in self._streams
+            StreamStatus(
+                model=stream.model,
+                topic=stream.topic.decode(),
+                endpoint=self._channel_of(stream.model).socket.get_string(zmq.LAST_ENDPOINT),
+            )
+            for stream in self._streams
         ]
 
     def close(self) -> None:
-        for task in (*self._replays, *(each.task for each in self._streams)):
-            task.cancel()
-        for channel in self._channels:
+        for replay in self._replays:
+            replay.cancel()
+        for stream in self._streams:
+            stream.task.cancel()
+        for channel in self._all_channels:
             channel.close()
         self._context.destroy(linger=0)
 
-    def _open(self, kind: int, endpoint: Endpoint, flag: str) -> zmq.Socket[Any]:
-        socket: zmq.Socket[Any] = self._context.socket(kind)
-        socket.sndhwm, socket.rcvhwm, socket.maxmsgsize = _QUEUED_BATCHES, 16, 4096
+    def _open_socket(self, socket_type: int, endpoint: Endpoint, flag: str) -> zmq.Socket[Any]:
+        socket: zmq.Socket[Any] = self._context.socket(socket_type)
+        socket.sndhwm = _MAX_QUEUED_BATCHES
+        socket.rcvhwm = _MAX_QUEUED_REQUESTS
+        socket.maxmsgsize = _MAX_REQUEST_BYTES
         socket.ipv6 = "[" in endpoint.address
-        if kind == zmq.XPUB:
-            socket.xpub_verbose = True  # tells of every subscriber, not only a topic's first
+        if socket_type == zmq.XPUB:
+            socket.xpub_verbose = True  # Report every subscriber, not only a topic's first.
         try:
             with private_sockets():
-                (socket.connect if endpoint.connects else socket.bind)(endpoint.address)
+                if endpoint.connects:
+                    socket.connect(endpoint.address)
+                else:
+                    socket.bind(endpoint.address)
         except zmq.ZMQError as error:
             raise StartError(
-                f"cannot use {endpoint.address} ({error}); give {flag} a free endpoint of this machine"
+                f"cannot use {endpoint.address} ({error}); "
+                f"give {flag} a free endpoint of this machine"
             ) from None
         return socket
 
-    def _add_outlet(self, endpoint: Endpoint) -> None:
+    def _serve_events(self, endpoint: Endpoint) -> None:
         def on_subscription(frames: list[bytes]) -> None:
+            if not frames[0].startswith(_SUBSCRIBE):
+                return
+            topic_prefix = frames[0].removeprefix(_SUBSCRIBE)
             for stream in self._streams_at(endpoint):
-                if frames[0][:1] == b"\x01" and stream.topic.startswith(frames[0][1:]):
-                    stream.want_snapshot()
+                if stream.topic.startswith(topic_prefix):
+                    stream.request_snapshot()
 
-        socket = self._open(zmq.XPUB, endpoint, "--events")
-        self._channels.append(channel := Channel(socket, on_subscription))
-        self._outlets[endpoint.model] = channel
+        socket = self._open_socket(zmq.XPUB, endpoint, "--events")
+        channel = Channel(socket, on_subscription)
+        self._all_channels.append(channel)
+        self._event_channels[endpoint.model] = channel
         self._add_stream(endpoint.model)
 
-    def _outlet_of(self, model: str | None) -> Channel:
-        return self._outlets[model if model in self._outlets else None]
+    def _channel_of(self, model: str | None) -> Channel:
+        if model in self._event_channels:
+            return self._event_channels[model]
+        return self._event_channels[None]
 
     def _streams_at(self, endpoint: Endpoint) -> list[Stream]:
-        return [
-            each
-            for each in self._streams
-            if self._outlet_of(each.model) is self._outlets[endpoint.model]
-        ]
+        channel = self._event_channels[endpoint.model]
+        return [stream for stream in self._streams if self._channel_of(stream.model) is channel]
 
     def _add_stream(self, model: str | None) -> Stream:
+        channel = self._channel_of(model)
+
         def send(frames: list[bytes]) -> None:
             channel.socket.send_multipart(frames)
             channel.poke()
 
-        channel = self._outlet_of(model)
-        self._streams.append(Stream(model, self._node.settings, self._announcer, send))
-        return self._streams[-1]
+        stream = Stream(model, self._settings, self._announcer, send)
+        self._streams.append(stream)
+        return stream
 
     def _stream_for(self, model: str) -> Stream | None:
-        """With no topic to keep models apart, the common endpoint stays with its first: a router cannot tell."""
-        if found := next((each for each in self._streams if each.model == model), None):
-            return found
-        if found := next((each for each in self._streams if each.model is None), None):
-            with suppress(OSError):
-                self._marker.write_text(model)
-            return found
-        has_room = self._has_topics and None in self._outlets and len(self._streams) < _MOST_MODELS
-        return self._add_stream(model) if has_room else None
+        """Find or create the model's stream. Return None if no endpoint can carry it."""
+        for stream in self._streams:
+            if stream.model == model:
+                return stream
+        for stream in self._streams:
+            if stream.model is None:  # The default endpoint has no model yet.
+                with suppress(OSError):
+                    self._default_model_file.write_text(model)
+                return stream
+        can_share_default = self._topic_names_model and None in self._event_channels
+        if can_share_default and len(self._streams) < _MAX_STREAMS:
+            return self._add_stream(model)
+        return None
 
-    def _held_models(self) -> Iterator[tuple[str, str]]:
-        """With their namespaces, the one used last at the end."""
-        table, disk, found = self._node.cache.table, self._node.disk, []
-        for namespace, places in disk.catalog.places.items() if disk else ():
-            newest = next(reversed(places))
-            found.append(
-                (
-                    (0, places[newest]),
-                    namespace.name,
-                    disk.catalog.note_of(namespace, newest)[1] if disk else None,
-                )
-            )
-        for namespace, space in self._node.cache.spaces.items():
-            entries = np.fromiter(space.entries.values(), np.int64)
-            if len(entries := entries[table.note[entries].astype(bool)]):
-                last = entries[table.used[entries].argmax()]
-                found.append(((1, int(table.used[last])), namespace.name, table.note[last]))
-        for _, name, data in sorted(found, key=lambda each: each[0]):
-            if note := notes.decode(data):
-                yield note.model, name
+    def _previous_default_model(self) -> str | None:
+        """Return the model that had the default endpoint to itself before the daemon restarted."""
+        if self._topic_names_model:
+            return None
+        try:
+            return self._default_model_file.read_text()
+        except (OSError, UnicodeError):
+            return None
 
     def _serve_replays(self, endpoint: Endpoint) -> None:
-        def receive(frames: list[bytes]) -> None:
-            if len(frames) == 3 and len(frames[2]) == 8 and len(self._replays) < _MOST_REPLAYS:
-                streams = self._streams_at(endpoint)
-                task = asyncio.create_task(
-                    self._replay(channel, frames[0], streams, int.from_bytes(frames[2], "big"))
-                )
-                self._replays.add(task)
-                task.add_done_callback(self._replays.discard)
+        def on_request(frames: list[bytes]) -> None:
+            # A request is the subscriber's identity, an empty frame, and an 8-byte sequence number.
+            if len(frames) != 3 or len(frames[2]) != 8 or len(self._replays) >= _MAX_REPLAYS:
+                return
+            subscriber = frames[0]
+            start = int.from_bytes(frames[2], "big")
+            streams = self._streams_at(endpoint)
+            task = spawn("event replay", self._replay(channel, subscriber, streams, start))
+            self._replays.add(task)
+            task.add_done_callback(self._replays.discard)
 
-        socket = self._open(zmq.ROUTER, endpoint, "--events-replay")
+        socket = self._open_socket(zmq.ROUTER, endpoint, "--events-replay")
+        # Make a send fail, instead of dropping the message, if the subscriber is slow or gone.
         socket.router_mandatory = True
-        self._channels.append(channel := Channel(socket, receive))
+        channel = Channel(socket, on_request)
+        self._all_channels.append(channel)
 
     async def _replay(
-        self, channel: Channel, client: bytes, streams: list[Stream], start: int
+        self, channel: Channel, subscriber: bytes, streams: list[Stream], start: int
     ) -> None:
-        async def send(frames: list[bytes]) -> None:
-            while True:
-                try:
-                    channel.socket.send_multipart([client, b"", *frames], zmq.NOBLOCK)
-                    return await asyncio.sleep(0)
-                except zmq.Again:
-                    await asyncio.sleep(0.01)
-                finally:
-                    channel.poke()
-
-        with suppress(TimeoutError, zmq.ZMQError):  # the subscriber has stopped reading, or gone
-            async with asyncio.timeout(_REPLAY_SECONDS):
+        # Either error means that the subscriber has stopped reading or has gone.
+        with suppress(TimeoutError, zmq.ZMQError):
+            async with asyncio.timeout(_REPLAY_TIMEOUT):
                 for stream in streams:
-                    async for number, payload in stream.since(start):
-                        await send([stream.topic, number.to_bytes(8, "big"), payload])
-                await send(_END)
+                    async for batch in stream.replay(start):
+                        await _send_when_ready(channel, subscriber, stream.frames_of(batch))
+                await _send_when_ready(channel, subscriber, _END_OF_REPLAY)
+
+
+async def _send_when_ready(channel: Channel, subscriber: bytes, frames: list[bytes]) -> None:
+    """Send one message of a replay, waiting while the subscriber's queue is full."""
+    while True:
+        try:
+            channel.socket.send_multipart([subscriber, b"", *frames], zmq.NOBLOCK)
+            await asyncio.sleep(0)  # Let other work run during a long replay.
+            return
+        except zmq.Again:
+            await asyncio.sleep(_SEND_RETRY_SECONDS)
+        finally:
+            channel.poke()
+
+
+def _latest_namespaces(inventory: Inventory) -> dict[str, str]:
+    """Return, for each model that has entries, the namespace that was used last."""
+    namespaces = {}
+    for namespace, encoded_metadata in inventory.latest_event_metadata():
+        metadata = event_metadata.decode(encoded_metadata)
+        if metadata:
+            namespaces[metadata.model] = namespace.name
+    return namespaces

@@ -1,26 +1,52 @@
-"""One model's numbered batches on the daemon's own socket."""
+"""Publishes one model's KV events as numbered batches, and keeps the recent ones for replay.
+
+A stream follows one namespace at a time. Its task takes events from that namespace's `Feed` and
+publishes them in batches. When there is nothing to say, it publishes an empty batch every second.
+
+A snapshot is `AllBlocksCleared` followed by every block that is held. The stream makes one by
+replacing its feed with a new one, which has announced nothing yet. It does so when it changes
+namespace, when a subscriber needs one, and at the interval of the `events_snapshot` setting.
+
+What must stay true:
+- Sequence numbers have no gaps, and go on rising across a restart of the daemon.
+- The kept batches are consecutive and end with the latest, so a number gives a batch's position.
+- A replay that runs during a snapshot includes the whole of that snapshot, while it is kept.
+"""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 
-from kvd_client.events import AllBlocksCleared, BlockStored, Event, short
+from kvd.config.settings import Settings
+from kvd.rpc.tasks import spawn
+from kvd_client.events import AllBlocksCleared, BlockRemoved, BlockStored, Event, short
 
-from ..settings import Settings
 from .announcer import Announcer
 from .forest import Feed
 
-_BATCH_BLOCKS = 512
-_KEPT_BYTES = 16 << 20
-_KEPT_BATCHES = 10_000
-_HEARTBEAT = 1.0  # some routers ask for what they have missed only when a later batch shows the gap
-_BETWEEN_BATCHES = 0.001
-_POLL = 0.01
-_BETWEEN_SNAPSHOTS = 5.0  # that subscribers ask for, since every subscriber gets them
+_BLOCKS_PER_BATCH = 512
+_MAX_KEPT_BYTES = 16 << 20
+_MAX_KEPT_BATCHES = 10_000
+# Some routers ask for what they have missed only when a later batch shows them the gap.
+_HEARTBEAT_SECONDS = 1.0
+_SECONDS_BETWEEN_BATCHES = 0.001
+_POLL_SECONDS = 0.01
+# Every subscriber receives each snapshot, so subscribers may not cause them more often than this.
+_SECONDS_BETWEEN_SNAPSHOTS = 5.0
+# Blocks with any other scope are announced only to a client that watches that scope.
+_PUBLIC_SCOPE = b""
+_DATA_PARALLEL_RANK = 0
+
+
+class EventBatch(NamedTuple):
+    sequence_number: int
+    payload: bytes
 
 
 class Stream:
@@ -31,90 +57,134 @@ class Stream:
         announcer: Announcer,
         send: Callable[[list[bytes]], object],
     ) -> None:
-        """A stream with no model yet takes the first that appears."""
+        """Start publishing. If `model` is None, the first call of `follow` supplies it."""
         self.model = model
         self.namespace: str | None = None
-        self.next = time.time_ns() // 1000  # so that it goes on rising after a restart
-        self.cleared = self.next  # the number of the latest snapshot's first batch
-        self.kept: deque[tuple[int, bytes]] = deque()
         self._settings = settings
         self._announcer = announcer
         self._send = send
         self._feed: Feed | None = None
-        self._kept_bytes = 0
-        self._is_in_snapshot = False
-        self._snapshot_at = self._snapshot_due = time.monotonic()
         self._wake = asyncio.Event()
-        self._start_over()
-        self.task = asyncio.create_task(self._run())
+        # Starting from the clock makes the numbers go on rising after a restart.
+        self._next_number = time.time_ns() // 1000
+        self._kept: deque[EventBatch] = deque()
+        self._kept_bytes = 0
+        # The number of the latest snapshot's first batch, and the time when it was published.
+        self._snapshot_number = self._next_number
+        self._snapshot_time = time.monotonic()
+        self._next_snapshot_time = math.inf
+        self._is_in_snapshot = False
+        self._start_snapshot()
+        self.task = spawn("event stream", self._run())
 
     @property
     def topic(self) -> bytes:
-        return (self._settings.events_topic or "").replace("{model}", self.model or "").encode()
+        template = self._settings.events_topic or ""
+        return template.replace("{model}", self.model or "").encode()
 
     def follow(self, model: str, namespace: str) -> None:
-        before, self.model = (self.namespace, self._feed), model
-        self.namespace, self._feed = namespace, None
-        if before[0] and before[1]:
-            self._announcer.close(before[0], b"", before[1])
-        self._start_over()
+        """Switch to publishing the blocks of `namespace`, starting with a snapshot."""
+        if self.namespace and self._feed:
+            self._announcer.close(self.namespace, _PUBLIC_SCOPE, self._feed)
+        self._feed = None
+        self.model = model
+        self.namespace = namespace
+        self._start_snapshot()
 
-    def want_snapshot(self) -> None:
-        self._snapshot_due = min(self._snapshot_due, self._snapshot_at + _BETWEEN_SNAPSHOTS)
+    def request_snapshot(self) -> None:
+        """Schedule a snapshot for as soon as the rate limit allows."""
+        earliest = self._snapshot_time + _SECONDS_BETWEEN_SNAPSHOTS
+        self._next_snapshot_time = min(self._next_snapshot_time, earliest)
         self._wake.set()
 
-    async def since(self, start: int) -> AsyncIterator[tuple[int, bytes]]:
-        """The batches from number `start` on. If those are no longer kept, a snapshot takes their place."""
-        if start < self.kept[0][0]:
-            self.want_snapshot()  # live too, since vllm-router takes no replay that skips a number
-            if (cleared := self.cleared) < self.kept[0][0]:
-                while self.cleared == cleared:
-                    await asyncio.sleep(_POLL)
-            start = self.cleared
-        while self.kept[0][0] <= start and (start < self.next or self._is_in_snapshot):
-            if start < self.next:
-                yield self.kept[start - self.kept[0][0]]
-                start += 1
+    async def replay(self, start: int) -> AsyncIterator[EventBatch]:
+        """Yield the batches from number `start` on, or a snapshot if they are no longer kept."""
+        number = start
+        if number < self._oldest_kept_number:
+            # Publish a snapshot even if one is kept, because vllm-router rejects a replay that
+            # skips a number, and so must get it live.
+            self.request_snapshot()
+            if self._snapshot_number < self._oldest_kept_number:
+                await self._wait_for_next_snapshot()
+            number = self._snapshot_number
+        # The replay ends early if the subscriber is so slow that its next batch has been dropped.
+        while number >= self._oldest_kept_number:
+            if number < self._next_number:
+                yield self._kept[number - self._oldest_kept_number]
+                number += 1
+            elif self._is_in_snapshot:
+                await asyncio.sleep(_POLL_SECONDS)
             else:
-                await asyncio.sleep(_POLL)
+                return
+
+    @property
+    def _oldest_kept_number(self) -> int:
+        return self._kept[0].sequence_number
+
+    async def _wait_for_next_snapshot(self) -> None:
+        previous = self._snapshot_number
+        while self._snapshot_number == previous:
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def _run(self) -> None:
         while True:
-            if time.monotonic() >= self._snapshot_due:
-                self._start_over()
+            if time.monotonic() >= self._next_snapshot_time:
+                self._start_snapshot()
             elif self._feed and self._feed.stale:
-                self._publish(self._feed.take(_BATCH_BLOCKS))
-                await asyncio.sleep(_BETWEEN_BATCHES)
+                self._publish(self._feed.take(_BLOCKS_PER_BATCH))
+                await asyncio.sleep(_SECONDS_BETWEEN_BATCHES)
             elif self.namespace and self._announcer.is_catching_up(self.namespace):
-                await asyncio.sleep(_BETWEEN_BATCHES)
+                await asyncio.sleep(_SECONDS_BETWEEN_BATCHES)
             else:
                 self._is_in_snapshot = False
-                self._wake.clear()
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), _HEARTBEAT)
-                if not self._wake.is_set():
-                    self._publish([])
+                await self._wait_or_send_heartbeat()
 
-    def _start_over(self) -> None:
-        if name := self.namespace:
-            old, self._feed = self._feed, self._announcer.open(name, b"", self._wake.set)
-            if old:
-                self._announcer.close(name, b"", old)
-        self.cleared, self._snapshot_at = self.next, time.monotonic()
-        self._snapshot_due = self._snapshot_at + (self._settings.events_snapshot or float("inf"))
+    async def _wait_or_send_heartbeat(self) -> None:
+        self._wake.clear()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._wake.wait(), _HEARTBEAT_SECONDS)
+        if not self._wake.is_set():
+            self._publish([])
+
+    def _start_snapshot(self) -> None:
+        if self.namespace:
+            # Open the new feed first. Closing the last one would discard the namespace's forest.
+            old_feed = self._feed
+            self._feed = self._announcer.open(self.namespace, _PUBLIC_SCOPE, self._wake.set)
+            if old_feed:
+                self._announcer.close(self.namespace, _PUBLIC_SCOPE, old_feed)
+        self._snapshot_number = self._next_number
+        self._snapshot_time = time.monotonic()
+        interval = self._settings.events_snapshot or math.inf
+        self._next_snapshot_time = self._snapshot_time + interval
         self._publish([AllBlocksCleared()])
         self._is_in_snapshot = True
         self._wake.set()
 
     def _publish(self, events: Sequence[Event]) -> None:
         for event in events:
-            if hashes := getattr(event, "block_hashes", None):
-                hashes[:] = map(short, hashes)
-            if isinstance(event, BlockStored) and event.parent_block_hash:
-                event.parent_block_hash = short(event.parent_block_hash)
-        payload = msgspec.msgpack.encode((time.time(), events, 0))
-        self._send([self.topic, self.next.to_bytes(8, "big"), payload])
-        self.kept.append((self.next, payload))
-        self.next, self._kept_bytes = self.next + 1, self._kept_bytes + len(payload)
-        while self._kept_bytes > _KEPT_BYTES or len(self.kept) > _KEPT_BATCHES:
-            self._kept_bytes -= len(self.kept.popleft()[1])
+            _shorten_hashes(event)
+        payload = msgspec.msgpack.encode((time.time(), events, _DATA_PARALLEL_RANK))
+        batch = EventBatch(self._next_number, payload)
+        self._send(self.frames_of(batch))
+        self._next_number += 1
+        self._keep(batch)
+
+    def frames_of(self, batch: EventBatch) -> list[bytes]:
+        """Return a batch as the ZMQ message that vLLM's publisher would send."""
+        return [self.topic, batch.sequence_number.to_bytes(8, "big"), batch.payload]
+
+    def _keep(self, batch: EventBatch) -> None:
+        self._kept.append(batch)
+        self._kept_bytes += len(batch.payload)
+        while self._kept_bytes > _MAX_KEPT_BYTES or len(self._kept) > _MAX_KEPT_BATCHES:
+            dropped = self._kept.popleft()
+            self._kept_bytes -= len(dropped.payload)
+
+
+def _shorten_hashes(event: Event) -> None:
+    """Replace the event's whole hashes with the 64-bit integers that vLLM publishes."""
+    if isinstance(event, BlockStored | BlockRemoved):
+        event.block_hashes = [short(block_hash) for block_hash in event.block_hashes]
+    if isinstance(event, BlockStored) and event.parent_block_hash:
+        event.parent_block_hash = short(event.parent_block_hash)

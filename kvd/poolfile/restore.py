@@ -1,26 +1,43 @@
-"""Opens a pool file, and keeps what can be kept of it."""
+"""Opens a pool file, and keeps what can be kept of it.
+
+Usually the entries stay in their slots and their records stay as they are. If the pool's size
+has changed, the entries that fit are moved, and all records are written anew.
+
+What must stay true:
+- A start that fails for lack of memory loses nothing, so the pool is mapped before any entry moves.
+- Every restored entry is unverified, because nothing here compares a block with its checksum.
+"""
 
 import logging
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from ..cache import survivors
-from ..cache.core import Cache
-from ..cache.order import POLICIES
-from ..cache.table import Ints
-from ..counters import Counters
-from ..devices.pool import Pool, no_memory, require_room
-from ..units import format_size
+from kvd.cache.core import BlockCache
+from kvd.cache.entries import Ints
+from kvd.cache.eviction import DEFAULT_POLICY
+from kvd.cache.restored import RestoredEntries
+from kvd.config.units import format_size
+from kvd.devices.pool import Pool, no_memory, require_room
+from kvd.metrics.counters import Counters
+
+from .area import RecordArea
 from .file import BLOCKS_AT, PoolFile
-from .ledger import Ledger
+from .metadata import Metadata
 
 log = logging.getLogger(__name__)
 
 
+class RestoredPool(NamedTuple):
+    pool: Pool
+    cache: BlockCache
+    metadata: Metadata
+
+
 def restore(
-    path: Path, pool_size: int, epoch: str, counters: Counters, policy: str = POLICIES[0]
-) -> tuple[Pool, Cache]:
+    path: Path, pool_size: int, epoch: str, counters: Counters, policy: str = DEFAULT_POLICY
+) -> RestoredPool:
     file = PoolFile(path)
     if not file.in_memory:
         log.warning(
@@ -28,54 +45,90 @@ def restore(
             path,
         )
     require_room(pool_size, file.memory_needed(pool_size))
+    cache = BlockCache(Pool.chunks_of(pool_size), policy)
     try:
-        return _restore(file, pool_size, epoch, counters, Cache(Pool.chunks_of(pool_size), policy))
+        header = file.read_header(epoch)
+        if header:
+            file.trim(header)
+            area = RecordArea(file, header)
+            pool = _map_pool(file, pool_size)
+            metadata = _restore_entries(file, area, pool_size, epoch, counters, cache)
+        else:
+            pool = _map_pool(file, pool_size)
+            metadata = _begin_metadata(file, pool_size, epoch, cache)
     except OSError as error:
         raise no_memory(pool_size, error) from None
+    cache.listeners.append(metadata)
+    return RestoredPool(pool, cache, metadata)
 
 
-def _restore(
-    file: PoolFile, pool_size: int, epoch: str, counters: Counters, cache: Cache
-) -> tuple[Pool, Cache]:
-    old = file.read_header(epoch)
-    if old:
-        file.trim(old)
-    ledger = old and Ledger(file, old, cache)
-    contents = ledger.read() if ledger else None
-    pool = Pool(pool_size, file.map_blocks(pool_size), BLOCKS_AT, file.fd)
-    namespaces, kept = [], np.zeros(0, survivors.COLUMNS)
-    if old and contents:
-        namespaces, found = contents.namespaces, survivors.apart(contents.entries, old.pool_size)
-        if damaged := contents.damaged + len(contents.entries) - len(found):
-            counters.add("damaged_entries", damaged)
-            log.warning("dropped %d torn or damaged records of %s", damaged, file.path)
-        kept, targets = survivors.fit(found, pool.chunks)
-        if old.pool_size != pool_size or not np.array_equal(targets, found["offset"]):
-            _move(
-                kept,
-                targets,
-                memoryview(file.map_blocks(max(old.pool_size, pool_size)))[BLOCKS_AT:],
-            )
-            sizes = format_size(old.pool_size), format_size(pool_size)
-            log.warning(
-                "the pool changes from %s to %s, and keeps %d of %d entries",
-                *sizes,
-                len(kept),
-                len(found),
-            )
-            ledger = contents = None
-        log.info("restored %d entries from %s", len(kept), file.path)
-    ledger = ledger or Ledger(file, file.begin(pool_size, epoch), cache)
-    ledger.take_over(contents, cache.restore(namespaces, kept))
-    cache.witnesses.append(ledger)
-    return pool, cache
+def _map_pool(file: PoolFile, pool_size: int) -> Pool:
+    return Pool(pool_size, file.map_blocks(pool_size), BLOCKS_AT, file.fd)
 
 
-def _move(kept: survivors.Survivors, targets: Ints, blocks: memoryview) -> None:
-    """A target may be the slot of an entry that still has its record. Its checksum tells, should this be cut off."""
-    moving = kept["offset"] != targets
-    for (source, size), target in zip(
-        kept[moving][["offset", "size"]].tolist(), targets[moving].tolist(), strict=True
+def _begin_metadata(file: PoolFile, pool_size: int, epoch: str, cache: BlockCache) -> Metadata:
+    """Discard the file's records, and write one for each entry of the cache."""
+    area = RecordArea(file, file.begin(pool_size, epoch))
+    area.keep_only(np.zeros(0, np.int64))
+    metadata = Metadata(file, area, cache)
+    metadata.sealed(cache.all_entries())
+    return metadata
+
+
+def _restore_entries(
+    file: PoolFile,
+    area: RecordArea,
+    pool_size: int,
+    epoch: str,
+    counters: Counters,
+    cache: BlockCache,
+) -> Metadata:
+    old_size = area.header.pool_size
+    contents = area.scan()
+    found = contents.entries
+    scanned = len(found)
+    found.drop_misplaced(old_size)
+    sound = len(found)
+    damaged = contents.damaged + scanned - sound
+    if damaged:
+        counters.add("damaged_entries", damaged)
+        log.warning("dropped %d torn or damaged records of %s", damaged, file.path)
+
+    targets = found.fit(Pool.chunks_of(pool_size))
+    kept = len(found)
+    if old_size == pool_size and kept == sound and np.array_equal(targets, found.offset):
+        units = found.record
+        entries = cache.restore(list(contents.names), found)
+        metadata = Metadata(file, area, cache)
+        metadata.adopt(entries, units, contents.names)
+    else:
+        blocks = memoryview(file.map_blocks(max(old_size, pool_size)))[BLOCKS_AT:]
+        _move(found, targets, blocks)
+        log.warning(
+            "the pool changes from %s to %s, and keeps %d of %d entries",
+            format_size(old_size),
+            format_size(pool_size),
+            kept,
+            sound,
+        )
+        cache.restore(list(contents.names), found)
+        metadata = _begin_metadata(file, pool_size, epoch, cache)
+    log.info("restored %d entries from %s", kept, file.path)
+    return metadata
+
+
+def _move(found: RestoredEntries, targets: Ints, blocks: memoryview) -> None:
+    """Copy each entry's block to its target.
+
+    A target may be the slot of an entry that still has its record. If the daemon is killed
+    meanwhile, that entry fails its checksum in the next run.
+    """
+    is_moving = found.offset != targets
+    for source, target, size in zip(
+        found.offset[is_moving].tolist(),
+        targets[is_moving].tolist(),
+        found.size[is_moving].tolist(),
+        strict=True,
     ):
         blocks[target : target + size] = blocks[source : source + size]
-    kept["offset"] = targets
+    found.offset = targets

@@ -7,44 +7,63 @@ import os
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING
 
+from kvd.cluster.identities import Engine, Identities
+from kvd.config.settings import Settings
+from kvd.config.units import format_size
+from kvd.devices.host import HostDevice
+from kvd.devices.mapping import Mapping
+from kvd.devices.pool import Pool
+from kvd.devices.rectangles import Shard
+from kvd.manager.copies import EngineMemory
+from kvd.manager.manager import CacheManager
+from kvd.metrics.counters import Counters
+from kvd.rpc import descriptors
+from kvd.rpc.dispatch import Answer
+from kvd.rpc.tasks import spawn
 from kvd_client import wire
 from kvd_client.errors import AttachFailed, BadRequest, Overloaded
 from kvd_client.layout import Namespace, as_segments
 
-from ..answers import Answer
-from ..devices.host import HostDevice
-from ..devices.mapping import Mapping
-from ..devices.rectangles import Share
-from ..identities import Engine
-from ..node import Node
-from ..units import format_size
 from . import limits
 from .session import Attachment, Session
 
 if TYPE_CHECKING:
-    from ..devices.cuda.device import CudaDevice
+    from kvd.devices.cuda.device import CudaDevice
 
 log = logging.getLogger(__name__)
 
 
 class Attachments:
-    def __init__(self, node: Node, sessions: set[Session]) -> None:
-        self.changed: Callable[[list[tuple[str, str]]], None] | None = (
-            None  # with each one's label and namespace
-        )
-        self._sessions = sessions
+    def __init__(
+        self,
+        manager: CacheManager,
+        pool: Pool,
+        settings: Settings,
+        identities: Identities,
+        counters: Counters,
+    ) -> None:
+        self.on_change: Callable[[list[tuple[str, str]]], None] = lambda engines: None
+        """It is given the label and the namespace name of each attached engine."""
         self.cuda: CudaDevice | None = None  # from the first attach of GPU memory on
-        self._node = node
-        self._host = HostDevice(node.pool)
+        self._manager = manager
+        self._pool = pool
+        self._settings = settings
+        self._identities = identities
+        self._counters = counters
+        self._host = HostDevice(pool)
+        self._attached: dict[Attachment, None] = {}  # of all sessions, in order
 
     def __iter__(self) -> Iterator[Attachment]:
-        return (each for session in self._sessions for each in session.attachments.values())
+        return iter(self._attached)
+
+    def names(self) -> set[str]:
+        return {attachment.memory.namespace.name for attachment in self}
 
     def attach(
         self, session: Session, request: wire.Attach, fds: list[int]
     ) -> Awaitable[wire.Done]:
-        """Takes the descriptors out of `fds`, unless it raises."""
-        if len(session.attachments) + session.changing >= limits.ATTACHMENTS:
+        """Take the descriptors out of `fds`, unless the request is refused."""
+        if len(session.attachments) + session.changing.count >= limits.ATTACHMENTS:
             raise Overloaded(
                 f"this client has {limits.ATTACHMENTS} attachments, which is the limit; close some"
             )
@@ -55,86 +74,51 @@ class Attachments:
             raise BadRequest(
                 f"the layout needs {needed} bytes, but the memory has {request.memory.nbytes}"
             )
-        if len(fds) != (expected := _descriptors_of(request.memory)):
+        expected = _descriptors_of(request.memory)
+        if len(fds) != expected:
             came = f"{len(fds)} of {expected} file descriptors" if fds else "no file descriptor"
             raise Overloaded(f"{came} came with the memory; is the daemon out of descriptors?")
+        descriptors.require_spare(descriptors.reserve() // 2)
         owned = fds.copy()
         fds.clear()
-        session.changing += 1
+        session.changing.begin()
         return self._attach(session, request, owned)
 
     def detach(self, session: Session, attachment_id: int, *, returning: bool = False) -> Answer:
         if attachment_id not in session.attachments:
             return wire.Done()
-        attachment = session.attachments.pop(attachment_id)
-        if returning and attachment.mapping.device not in session.device_holds:
-            session.device_holds[attachment.mapping.device] = attachment.mapping.hold_device()
-        attachment.mapping.cancel()
-        self._node.announce()
-        session.changing += 1
+        attachment = self._cancel(session, attachment_id, returning=returning)
         return self._unmap(session, attachment)
 
     async def detach_all(self, session: Session) -> None:
-        while session.changing or session.attachments:
+        """An attach that is under way may add another attachment meanwhile."""
+        while session.attachments or session.changing.count:
             for attachment_id in list(session.attachments):
-                if not isinstance(work := self.detach(session, attachment_id), wire.Message):
-                    self._node.spawn(work)
-            await self._node.news()
+                attachment = self._cancel(session, attachment_id, returning=False)
+                spawn("detach", self._unmap(session, attachment))
+            await session.changing.wait_until_idle()
         for release in session.device_holds.values():
             release()
 
     async def _attach(self, session: Session, request: wire.Attach, fds: list[int]) -> wire.Done:
         try:
-            namespace, share = (
-                Namespace.of(request.name, request.layouts, request.group),
-                Share(request.layouts),
-            )
-            mapping = await self._map(request, share, fds)
+            shard = Shard(request.layouts)
+            mapping = await self._map(request, shard, fds)
             if request.attachment in session.attachments:
                 await mapping.close()
                 raise BadRequest(f"the attachment id {request.attachment} is in use")
-            blocks, label = request.layouts[0].blocks, request.label or request.name
-            engine = Engine(label, request.name, request.identity)
-            for earlier in session.attachments.values():
-                earlier.is_replaced |= earlier.namespace.name == request.replaces != request.name
-            session.attachments[request.attachment] = Attachment(
-                mapping, share, namespace, blocks, engine, session.jobs
-            )
-            self._node.counters.name_model(request.name, label)
-            self._compare_engines(request.replaces)
+            namespace = Namespace.of(request.name, request.layouts, request.group)
+            self._add(session, request, EngineMemory(mapping, shard, namespace))
         except AttachFailed as error:
             log.warning("pid %d cannot attach: %s", session.pid, error)
             raise
         finally:
             for fd in fds:
                 os.close(fd)
-            session.changing -= 1
-            self._node.announce()
-        size = format_size(namespace.entry_bytes)
-        log.info("pid %d attached %r: %d blocks, entries of %s", session.pid, label, blocks, size)
-        if namespace.entry_bytes > self._node.cache.slabs.largest:
-            log.warning(
-                "an entry of %r does not fit in the pool, so none is stored; raise --pool-size",
-                label,
-            )
+            session.changing.end()
         return wire.Done()
 
-    def _compare_engines(self, replaced: str = "") -> None:
-        """Weights that were replaced on purpose are no reason to warn."""
-        cached = {namespace.name for namespace in self._node.cache.spaces} - {replaced}
-        current = [each for each in self if not each.is_replaced]
-        self._node.identities.set_attached([each.engine for each in current], cached)
-        if self.changed:
-            self.changed([(each.engine.label, each.namespace.name) for each in current])
-
-    async def _demote(self, name: str) -> None:
-        for entries in self._node.cache.in_turns(name):
-            if any(each.namespace.name == name for each in self):
-                return
-            self._node.cache.order.demote(entries)
-            await asyncio.sleep(0)
-
-    async def _map(self, request: wire.Attach, share: Share, fds: list[int]) -> Mapping:
+    async def _map(self, request: wire.Attach, shard: Shard, fds: list[int]) -> Mapping:
         memory = request.memory
         if isinstance(memory, wire.HostMemory):
             return await self._host.map(fds[0], memory.nbytes)
@@ -145,20 +129,58 @@ class Attachments:
                 f"the daemon lacks CUDA support ({error}); install its cu12 or cu13 extra, "
                 "where there are a C compiler and Python's headers"
             ) from None
-        self.cuda = self.cuda or module.CudaDevice(self._node.pool, self._node.settings)
-        return await self.cuda.map(memory, fds, request.layouts, share)
+        self.cuda = self.cuda or module.CudaDevice(self._pool, self._settings)
+        return await self.cuda.map(memory, fds, request.layouts, shard)
+
+    def _add(self, session: Session, request: wire.Attach, memory: EngineMemory) -> None:
+        label = request.label or request.name
+        blocks = request.layouts[0].blocks
+        if request.replaces != request.name:
+            for earlier in session.attachments.values():
+                if earlier.memory.namespace.name == request.replaces:
+                    earlier.is_replaced = True
+        attachment = Attachment(memory, blocks, Engine(label, request.name, request.identity))
+        session.attachments[request.attachment] = attachment
+        self._attached[attachment] = None
+        self._counters.name_model(request.name, label)
+        self._compare_engines(request.replaces)
+
+        size = format_size(memory.namespace.entry_bytes)
+        log.info("pid %d attached %r: %d blocks, entries of %s", session.pid, label, blocks, size)
+        if not self._manager.can_hold(memory.namespace):
+            log.warning(
+                "an entry of %r does not fit in the pool, so none is stored; raise --pool-size",
+                label,
+            )
+
+    def _cancel(self, session: Session, attachment_id: int, *, returning: bool) -> Attachment:
+        attachment = session.attachments.pop(attachment_id)
+        del self._attached[attachment]
+        mapping = attachment.memory.mapping
+        if returning and mapping.device not in session.device_holds:
+            session.device_holds[mapping.device] = mapping.hold_device()
+        attachment.memory.cancel()
+        session.changing.begin()
+        return attachment
 
     async def _unmap(self, session: Session, attachment: Attachment) -> wire.Done:
-        while attachment.jobs:
-            await self._node.news()
-        await attachment.mapping.close()
-        log.info("pid %d detached %r", session.pid, attachment.engine.label)
-        self._compare_engines()
-        if attachment.is_replaced:
-            await self._demote(attachment.namespace.name)
-        session.changing -= 1
-        self._node.announce()
+        name = attachment.memory.namespace.name
+        try:
+            await attachment.jobs.wait_until_idle()
+            await attachment.memory.mapping.close()
+            log.info("pid %d detached %r", session.pid, attachment.engine.label)
+            self._compare_engines()
+            if attachment.is_replaced:
+                await self._manager.demote(name, is_in_use=lambda: name in self.names())
+        finally:
+            session.changing.end()
         return wire.Done()
+
+    def _compare_engines(self, replaced: str = "") -> None:
+        """Weights that were replaced on purpose are no reason to warn."""
+        engines = [attachment.engine for attachment in self if not attachment.is_replaced]
+        self._identities.set_attached(engines, self._manager.inventory.names() - {replaced})
+        self.on_change([(engine.label, engine.namespace) for engine in engines])
 
 
 def _descriptors_of(memory: wire.Memory) -> int:

@@ -1,14 +1,14 @@
-"""KV events for a client, a batch for each request, so that one that asks for none is sent none."""
+"""KV events for a client. Each request gets one batch, so a client that asks for none gets none."""
 
 import asyncio
 from dataclasses import dataclass
 
+from kvd.events.announcer import Announcer
+from kvd.events.forest import Feed
+from kvd.rpc.dispatch import Answer
 from kvd_client import wire
 from kvd_client.errors import BadRequest
 
-from ..answers import Answer
-from ..events.announcer import Announcer
-from ..events.forest import Feed
 from .session import Session
 
 _BATCH_BLOCKS = 512
@@ -20,8 +20,12 @@ class _Watch:
     scope: bytes
     feed: Feed
     wake: asyncio.Event
-    waiting: bool = False
-    promised: bool = True  # an answer soon, even an empty one
+    is_awaited: bool = False
+    owes_answer: bool = True  # the client was told to expect one soon, even an empty one
+
+    def serves(self, request: wire.Watch) -> bool:
+        is_same = self.namespace == request.namespace and self.scope == request.scope
+        return is_same and not request.fresh
 
 
 class Watches:
@@ -31,39 +35,36 @@ class Watches:
 
     def watch(self, session: Session, request: wire.Watch) -> Answer:
         watch = self._watches.get(session)
-        if (
-            not watch
-            or request.fresh
-            or (watch.namespace, watch.scope) != (request.namespace, request.scope)
-        ):
+        if not watch or not watch.serves(request):
             wake = asyncio.Event()
-            watch = _Watch(
-                request.namespace,
-                request.scope,
-                self._announcer.open(request.namespace, request.scope, wake.set),
-                wake,
-            )
-            self.end(session)
+            feed = self._announcer.open(request.namespace, request.scope, wake.set)
+            watch = _Watch(request.namespace, request.scope, feed, wake)
+            self.end(session)  # only now, so that a forest that both use is kept
             self._watches[session] = watch
-        if watch.waiting:
+        if watch.is_awaited:
             raise BadRequest(
                 "this client is watching already; wait for the answer, or ask for a fresh watch"
             )
-        watch.waiting = True
-        return self._next(session, watch)
+        watch.is_awaited = True
+        return self._next_batch(session, watch)
 
     def end(self, session: Session) -> None:
-        if watch := self._watches.pop(session, None):
+        watch = self._watches.pop(session, None)
+        if watch:
             self._announcer.close(watch.namespace, watch.scope, watch.feed)
             watch.wake.set()
 
-    async def _next(self, session: Session, watch: _Watch) -> wire.Changes:
+    async def _next_batch(self, session: Session, watch: _Watch) -> wire.Changes:
         while self._watches.get(session) is watch:
-            behind = self._announcer.is_catching_up(watch.namespace)
-            if watch.feed.stale or (watch.promised and not behind):
+            is_behind = self._announcer.is_catching_up(watch.namespace)
+            if watch.feed.stale or (watch.owes_answer and not is_behind):
                 events = watch.feed.take(_BATCH_BLOCKS)
-                watch.waiting, watch.promised = False, bool(watch.feed.stale or behind)
-                return wire.Changes(events, watch.promised)
+                watch.is_awaited = False
+                watch.owes_answer = bool(watch.feed.stale) or is_behind
+                return wire.Changes(events, more=watch.owes_answer)
             watch.wake.clear()
-            await (asyncio.sleep(0) if watch.promised else watch.wake.wait())
-        return wire.Changes([], False)
+            if watch.owes_answer:
+                await asyncio.sleep(0)
+            else:
+                await watch.wake.wait()
+        return wire.Changes([], more=False)

@@ -1,4 +1,4 @@
-"""What a block costs a full daemon in time and memory, by the size of the index and of the prompt."""
+"""What a block costs a full daemon in time and memory, by the size of the index and the prompt."""
 
 import random
 import signal
@@ -11,13 +11,16 @@ from pathlib import Path
 import psutil
 from support.daemons import Daemons, until
 
-from kvd.cli.workload import Engine, new_hashes
+from kvd.bench.workload import Engine, new_hashes
 from kvd_client import Client, Layout
 
 from .report import Row, in_turns
 
 ENTRY = 64  # bytes, so that the copy counts for nothing
-SMALL, LARGE, SHORT, LONG = 100_000, 1_000_000, 512, 8192
+SMALL = 100_000  # entries
+LARGE = 1_000_000
+SHORT = 512  # blocks in a prompt
+LONG = 8192
 BLOCKS = 4 * LONG  # a round
 
 
@@ -29,26 +32,22 @@ class Full:
             "PYTHONPATH": str(Path(__file__).with_name("collector")),
             "COLLECTED": str(self._collected),
         }
-        self._daemon, self._entries = (
-            daemons.member(pool=entries * ENTRY, variables=variables),
-            entries,
-        )
+        self._daemon = daemons.member(pool=entries * ENTRY, variables=variables)
+        self._entries = entries
         engine = Engine(Layout(1, LONG, 1, ENTRY, 16))
-        self._cache = stack.enter_context(Client(self._daemon.run_dir)).attach(
-            engine.memory, engine.layout, "bench"
-        )
+        client = stack.enter_context(Client(self._daemon.run_dir))
+        self._cache = client.attach(engine.memory, engine.layout, "bench")
         self._prompts = deque(maxlen=entries // 2 // LONG)
         for _ in range(3 * entries // 2 // BLOCKS):
             self.store(LONG)
 
     def store(self, blocks):
         """Until it is sealed. Each block evicts another."""
-        hashes, start = new_hashes(BLOCKS), time.perf_counter()
+        hashes = new_hashes(BLOCKS)
+        start = time.perf_counter()
         for first in range(0, BLOCKS, blocks):
-            assert (
-                self._cache.store(hashes[first : first + blocks], range(blocks)).result().stored
-                == blocks
-            )
+            result = self._cache.store(hashes[first : first + blocks], range(blocks)).result()
+            assert result.stored == blocks
         until(lambda: not self._daemon.status()["pool"]["unsealed"])
         seconds = time.perf_counter() - start
         self._prompts.extend(hashes[first : first + LONG] for first in range(0, BLOCKS, LONG))
@@ -57,10 +56,9 @@ class Full:
     def lookup(self, blocks):
         """With its release, of prompts from all over the index."""
         prompts = random.sample(self._prompts, BLOCKS // LONG)
-        parts, found = (
-            [each[first : first + blocks] for each in prompts for first in range(0, LONG, blocks)],
-            0,
-        )
+        firsts = range(0, LONG, blocks)
+        parts = [prompt[first : first + blocks] for prompt in prompts for first in firsts]
+        found = 0
         start = time.perf_counter()
         for hashes in parts:
             hit = self._cache.lookup(hashes).result()
@@ -81,11 +79,14 @@ class Full:
 
 def rows(rounds):
     with ExitStack() as stack:
-        small, large = (Full(stack, entries) for entries in (SMALL, LARGE))
+        small = Full(stack, SMALL)
+        large = Full(stack, LARGE)
         for name in ("store", "lookup"):
-            cases = {"base": (small, SHORT), "large": (large, SHORT), "long": (small, LONG)}
             samples = in_turns(
-                rounds, **{key: partial(getattr(each, name), n) for key, (each, n) in cases.items()}
+                rounds,
+                base=partial(getattr(small, name), SHORT),
+                large=partial(getattr(large, name), SHORT),
+                long=partial(getattr(small, name), LONG),
             )
             work = f"{name.capitalize()}, a block"
             yield Row(
@@ -106,12 +107,12 @@ def rows(rounds):
             samples["small"],
             1.5,
         )
-        for each, entries in [(small, SMALL), (large, LARGE)]:
+        for full, entries in [(small, SMALL), (large, LARGE)]:
             budget = 150 + entries * 512 / 1e6
             yield Row(
                 f"Memory beyond the pool: {entries:,} entries",
                 "MB",
-                [each.memory() / 1e6],
+                [full.memory() / 1e6],
                 "the budget",
                 [budget],
                 1,

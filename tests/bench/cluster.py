@@ -1,4 +1,4 @@
-"""Messages for each remote lookup, with and without a directory, and what the directory pays for them."""
+"""Messages for each remote lookup, with and without a directory, and the directory's load."""
 
 import argparse
 import itertools
@@ -24,7 +24,7 @@ def requests(nodes):
 
 
 def measure(count, with_directory, lookups):
-    """Requests for each lookup of a prefix that one other node holds, and of one that none holds."""
+    """Requests for a lookup of a prefix that one other node holds, and of one that none holds."""
     randomness, ports = random.Random(0), set()
     while len(ports) < count:
         ports.add(free_port())
@@ -83,7 +83,8 @@ def server_costs(prompts=200):
             read, _ = cost(lambda: [engine.peek(prompt("absent", 512)) for _ in range(1000)], 1000)
             remove, _ = cost(nodes[0].purge, hints)
     print(
-        f"The server takes {write:.1f} us and {size:.0f} bytes to add a hint, {remove:.1f} us to remove one,"
+        f"The server takes {write:.1f} us and {size:.0f} bytes to add a hint, "
+        f"{remove:.1f} us to remove one,"
     )
     print(f"and {read:.0f} us for a lookup that finds nothing.")
 
@@ -94,7 +95,8 @@ if __name__ == "__main__":
     parser.add_argument("--lookups", type=int, default=100)
     arguments = parser.parse_args()
     print(
-        "Requests a lookup, each with one reply\ndaemons   asking all: hit   miss   directory: hit   miss"
+        "Requests a lookup, each with one reply\n"
+        "daemons   asking all: hit   miss   directory: hit   miss"
     )
     for count in arguments.daemons:
         figures = [each for way in (False, True) for each in measure(count, way, arguments.lookups)]

@@ -1,6 +1,6 @@
 """Loads and stores on one node, beside one memcpy."""
 
-from kvd.cli import baselines, launch
+from kvd.bench import baselines, launch
 
 from .report import Row, in_turns
 from .workloads import GIB, POOL, Blocks

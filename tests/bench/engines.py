@@ -1,4 +1,4 @@
-"""Real vLLM servers on the CPU: a hit beside LMCache's, a hand-off beside NIXL's, and no hits beside no connector."""
+"""Real vLLM servers on the CPU: a hit beside LMCache, a hand-off beside NIXL, and no hits."""
 
 import os
 import random
@@ -10,7 +10,7 @@ from pathlib import Path
 from support.daemons import Daemons, free_port, until
 from support.http import answers, post
 
-from kvd.cli import launch, vllm_server
+from kvd.bench import launch, vllm_server
 
 from .pulls import UCX
 from .report import Row, in_turns
@@ -43,8 +43,9 @@ def start(daemons, transfers, variables=dict):
 def lmcache(daemons):
     port, http = free_port(), free_port()
     flags = (
-        f"server --host 127.0.0.1 --port {port} --http-host 127.0.0.1 --http-port {http} --l1-size-gb 1 "
-        f"--eviction-policy LRU --chunk-size {BLOCK} --disable-observability --supported-transfer-mode lmcache_driven"
+        f"server --host 127.0.0.1 --port {port} --http-host 127.0.0.1 --http-port {http} "
+        f"--l1-size-gb 1 --eviction-policy LRU --chunk-size {BLOCK} --disable-observability "
+        "--supported-transfer-mode lmcache_driven"
     )
     command = [str(Path(sys.executable).with_name("lmcache")), *flags.split()]
     variables = {"LMCACHE_TRACK_USAGE": "false", "LMCACHE_LOG_LEVEL": "WARNING"}
@@ -103,7 +104,7 @@ def hits_and_misses(rounds):
         )
 
         def throughput(server, seeds):
-            """One request at a time: the way that several fall into batches matters more than the connector."""
+            """One at a time, since how several fall into batches outweighs the connector."""
             prompt, start = tokens(next(seeds), 2 * BLOCK - 8), time.perf_counter()
             done = server.complete(prompt, 16, ignore_eos=True)
             assert not done.cached_tokens

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import psutil
 
-from kvd.cli import launch
-from kvd.cli.workload import new_hashes
+from kvd.bench import launch
+from kvd.bench.workload import new_hashes
 from kvd_client import Client, Layout
 
 GIB = 1 << 30

@@ -1,11 +1,11 @@
-"""A lookup of 512 blocks: idle beside a bare echo, and while another process keeps the daemon copying and pulling."""
+"""A lookup of 512 blocks: idle beside a bare echo, and while the daemon copies and pulls."""
 
 import multiprocessing
 import time
 from statistics import median, quantiles
 
-from kvd.cli import baselines, launch
-from kvd.cli.workload import Engine, new_hashes
+from kvd.bench import baselines, launch
+from kvd.bench.workload import Engine, new_hashes
 from kvd_client import Client, Layout
 
 from .report import Row, in_turns

@@ -1,4 +1,4 @@
-"""kvd beside NIXL, Mooncake and LMCache, in turns. `make bench-peers` runs it in a loopback-only network namespace."""
+"""kvd beside NIXL, Mooncake and LMCache. `make bench-peers` runs it in a network namespace."""
 
 import argparse
 import json
@@ -22,7 +22,8 @@ if __name__ == "__main__":
     if arguments.rounds < 2:
         parser.error("a spread needs at least two rounds")
     print(
-        f"Medians and quartiles of {arguments.rounds} rounds on {len(os.sched_getaffinity(0))} CPUs\n\n{report.HEAD}"
+        f"Medians and quartiles of {arguments.rounds} rounds "
+        f"on {len(os.sched_getaffinity(0))} CPUs\n\n{report.HEAD}"
     )
     rows = []
     for part in arguments.only:

@@ -7,7 +7,7 @@ import sys
 from contextlib import ExitStack
 from statistics import median
 
-from kvd.cli import baselines, launch
+from kvd.bench import baselines, launch
 
 from .report import Row, in_turns
 from .workloads import GIB, POOL, Blocks

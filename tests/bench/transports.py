@@ -9,7 +9,7 @@ import numpy as np
 from support.daemons import free_port
 from xxhash import xxh3_64_intdigest
 
-from kvd.cli.baselines import pool_like
+from kvd.bench.baselines import pool_like
 
 from .workloads import GIB, rate
 

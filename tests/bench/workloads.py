@@ -2,7 +2,7 @@
 
 import time
 
-from kvd.cli.workload import Engine, new_hashes, pool_size
+from kvd.bench.workload import Engine, new_hashes, pool_size
 from kvd_client import Layout
 
 GIB, LAYERS = 1 << 30, 32

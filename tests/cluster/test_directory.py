@@ -174,7 +174,10 @@ def test_password_and_tls_are_used_and_never_shown(daemons, rank):
     key, certificate, password = (
         daemons.directory / name for name in ("key", "certificate", "password")
     )
-    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=valkey -addext subjectAltName=IP:127.0.0.1"
+    request = (
+        "openssl req -x509 -newkey ed25519 -nodes -subj /CN=valkey "
+        "-addext subjectAltName=IP:127.0.0.1"
+    )
     programs.require("openssl")
     subprocess.run(
         [*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True

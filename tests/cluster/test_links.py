@@ -7,8 +7,8 @@ from functools import partial
 from support.daemons import SECRET, free_port, kvd, refusal, until
 from support.ranks import prompt
 
-from kvd.cluster.transports import is_rdma
-from kvd.cluster.tuning import rdma_devices
+from kvd.transport.transports import is_rdma
+from kvd.transport.tuning import rdma_devices
 from kvd_client import TransferFailed
 
 NEW = "the secret that takes its place"

@@ -1,7 +1,6 @@
-"""An index rebuilt from events alone equals real lookups, whatever happens and whenever a listener asks."""
+"""An index rebuilt from events alone equals real lookups, whenever a listener asks."""
 
 import asyncio
-from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -10,13 +9,14 @@ from hypothesis import strategies as st
 from support.routers import Index
 
 from kvd.cache import boundary
-from kvd.cache.core import Cache
-from kvd.disk.catalog import Catalog, Segment
-from kvd.disk.files import Name
-from kvd.disk.records import Batch
-from kvd.events import notes
+from kvd.cache.core import BlockCache
+from kvd.events import event_metadata
 from kvd.events.announcer import Announcer
 from kvd.events.forest import Feed, Forest
+from kvd.manager.inventory import Inventory
+from kvd.tiers.disk.catalog import Catalog, DiskSegment
+from kvd.tiers.disk.files import SegmentName
+from kvd.tiers.disk.records import Record
 from kvd_client import Layout, Namespace, wire
 from kvd_client.events import short
 
@@ -43,11 +43,13 @@ def hashes_of(text):
 
 class World:
     def __init__(self):
-        self.cache, self.catalog = Cache([(0, 7)]), Catalog()
-        self.node = SimpleNamespace(
-            cache=self.cache, disk=SimpleNamespace(catalog=self.catalog), paused=False
-        )
-        self.announcer, self.listeners = Announcer(self.node), []
+        self.cache = BlockCache([(0, 7)])
+        self.catalog = Catalog()
+        inventory = Inventory(self.cache)
+        inventory.storage.append(self.catalog)
+        self.announcer = Announcer(inventory, is_publishing=False)
+        self.listeners = []
+        self.paused = False
 
     def store(self, hashes, written=True):
         reservation = self.cache.begin_store(NAMESPACE, hashes, None, 1)
@@ -58,9 +60,9 @@ class World:
         self.store(hashes, written=False)
 
     def pull(self, hashes):
-        self._annotate(hashes, reservation := self.cache.begin_pull(NAMESPACE, hashes))
+        self._annotate(hashes, reservation := self.cache.begin_fetch(NAMESPACE, hashes))
         self.cache.arrive(reservation.entries, [0] * len(reservation.entries))
-        self.cache.release(reservation.held)
+        reservation.held.release()
 
     def drop(self, hashes):
         if entry := self.cache.find(NAMESPACE, hashes)[-1]:
@@ -69,12 +71,12 @@ class World:
     def write(self, hashes):
         number, kept = (
             1 + max(self.catalog.segments, default=0),
-            self.cache.table.note[self.cache.find(NAMESPACE, hashes)],
+            self.cache.event_metadata(self.cache.find(NAMESPACE, hashes)),
         )
-        self.catalog.segments[number] = segment = Segment(Name(number, 0), 1 << 20)
+        self.catalog.segments[number] = segment = DiskSegment(SegmentName(number, 0), 1 << 20)
         entries = [(key, 0) if note else None for key, note in zip(hashes, kept, strict=True)]
         self.catalog.add(
-            segment, Batch("0", NAMESPACE, 0, entries, [each or None for each in kept])
+            segment, Record("0", NAMESPACE, 0, entries, [each or None for each in kept])
         )
 
     def lose(self, hashes):
@@ -82,8 +84,8 @@ class World:
             self.catalog.empty(self.catalog.locate(int(place))[0])
 
     def pause(self, _):
-        self.node.paused ^= True
-        self.announcer.look_again()
+        self.paused = not self.paused
+        self.announcer.set_paused(self.paused)
 
     def join(self, _):
         self.listeners.append((self.announcer.open("model", b"", bool), Index()))
@@ -104,7 +106,7 @@ class World:
         store = wire.Store(0, None, hashes, [], tokens=[each[-1] for each in hashes])
         self.cache.annotate(
             reservation.entries,
-            [notes.encode(store, each, "model", 1) for each in reservation.positions],
+            [event_metadata.encode(store, each, "model", 1) for each in reservation.positions],
         )
 
 
@@ -129,7 +131,7 @@ def test_index_from_events_equals_lookups(history):
 
     world = asyncio.run(play())
     for _, text in history:
-        hashes, loadable = hashes_of(text), not world.node.paused
+        hashes, loadable = hashes_of(text), not world.paused
         lacking = world.cache.missing(world.cache.find(NAMESPACE, hashes)) & (
             world.catalog.find(NAMESPACE, hashes) == 0
         )
@@ -153,7 +155,7 @@ def test_index_from_events_equals_lookups(history):
 
 
 def note(parent):
-    return notes.encode(wire.Store(0, None, [b"x"], [], parent, tokens=[1]), 0, "model", 1)
+    return event_metadata.encode(wire.Store(0, None, [b"x"], [], parent, tokens=[1]), 0, "model", 1)
 
 
 def test_parents_that_form_a_ring_are_withdrawn():

@@ -1,4 +1,4 @@
-"""The order in which the native loop serves jobs, on a driver whose batches end when a test says so."""
+"""The order in which the native loop serves jobs, on a driver that the test steps."""
 
 import ctypes
 import os

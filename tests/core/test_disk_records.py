@@ -1,13 +1,13 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvd.disk import records
+from kvd.tiers.disk import records
 from kvd_client import Layout, Namespace
 
 NAMESPACE = Namespace.of("model", Layout(1, 1, 1, 1, 1))
 entries = st.none() | st.tuples(st.binary(min_size=1, max_size=40), st.integers(0, (1 << 64) - 1))
 batches = st.builds(
-    records.Batch,
+    records.Record,
     st.just("0"),
     st.just(NAMESPACE),
     st.integers(0, 1 << 40),
@@ -33,6 +33,6 @@ def test_damage_loses_exactly_the_records_that_it_touches(written, place, scribb
 
 
 def test_hash_that_looks_like_a_record_is_not_taken_for_one():
-    inner = records.encode(records.Batch("0", NAMESPACE, 0, []), seed=0)
-    outer = records.encode(records.Batch("0", NAMESPACE, 0, [(inner, 0)]), seed=7)
+    inner = records.encode(records.Record("0", NAMESPACE, 0, []), seed=0)
+    outer = records.encode(records.Record("0", NAMESPACE, 0, [(inner, 0)]), seed=7)
     assert records.scan(outer[:-1], 7) == ([], 1)

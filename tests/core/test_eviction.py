@@ -7,19 +7,20 @@ import pytest
 from support.daemons import kvd, refusal
 from support.workloads import by_recency, sessions
 
-from kvd.cache.core import Cache
-from kvd.cache.index import Witness
-from kvd.cli.replay import hits, optimum
+from kvd.bench.replay import hits, optimum
+from kvd.cache.core import BlockCache
+from kvd.cache.entries import Listener, Run
+from kvd.cache.eviction import POLICIES
 
 CAPACITY = 1000
 
 
 def gain(trace):
-    cache = Cache([(0, CAPACITY)])
+    cache = BlockCache([(0, CAPACITY)])
     ours = hits(trace, cache)
     cache.check_integrity()
     assert ours <= optimum(trace, CAPACITY)
-    return ours / hits(trace, Cache([(0, CAPACITY)], "lru"))
+    return ours / hits(trace, BlockCache([(0, CAPACITY)], "lru"))
 
 
 @pytest.mark.slow
@@ -33,13 +34,15 @@ def test_beats_lru_where_some_prompts_come_back_and_most_never_do():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("policy", ["reuse", "lru"])
+@pytest.mark.parametrize("policy", POLICIES)
 def test_estimated_curve_is_near_the_real_one(policy):
-    trace, factors = by_recency(3, 5000, 150), [0.5, 1, 2, 8]
-    hits(trace, cache := Cache([(0, CAPACITY)], policy))
+    trace = by_recency(3, 5000, 150)
+    factors = [0.5, 1, 2, 8]
+    cache = BlockCache([(0, CAPACITY)], policy)
+    hits(trace, cache)
     real = [
-        hits(trace, Cache([(0, int(CAPACITY * each))], "lru")) / sum(map(len, trace))
-        for each in factors
+        hits(trace, BlockCache([(0, int(CAPACITY * factor))], "lru")) / sum(map(len, trace))
+        for factor in factors
     ]
     assert cache.hit_rates(factors) == pytest.approx(real, abs=0.05)
 
@@ -48,9 +51,8 @@ def test_replay_shows_each_policy_and_names_a_bad_line(tmp_path):
     lines = [
         {"input_length": 1100, "hash_ids": [n % 3 * 2, n % 3 * 2 + 1, 100 + n]} for n in range(9)
     ]
-    (path := tmp_path / "trace.jsonl").write_text(
-        "\r\n".join(map(json.dumps, lines)) + "\r\n\r\n", "utf-8-sig"
-    )
+    path = tmp_path / "trace.jsonl"
+    path.write_text("\r\n".join(map(json.dumps, lines)) + "\r\n\r\n", "utf-8-sig")
     report = json.loads(kvd("replay", path, "--capacity", 4, 6, "--json").stdout)
     assert report["hit_rates"] == [
         {"capacity": 4, "reuse": 0, "lru": 0, "optimum": 8 / 18},
@@ -62,12 +64,26 @@ def test_replay_shows_each_policy_and_names_a_bad_line(tmp_path):
     assert "cannot read the trace" in refusal("replay", tmp_path / "absent")
 
 
-@pytest.mark.parametrize("policy", ["reuse", "lru"])
+@pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("stem", [[], [b"stem"]], ids=["apart", "on one prefix"])
 def test_tails_of_many_short_requests_go_in_few_batches(policy, stem):
     """Each batch has a fixed cost on the event loop."""
-    hits([[*stem, b"%d" % n] for n in range(2 * CAPACITY)], cache := Cache([(0, CAPACITY)], policy))
-    cache.witnesses.append(witness := mock.Mock(Witness))
+    cache = BlockCache([(0, CAPACITY)], policy)
+    hits([[*stem, b"%d" % n] for n in range(2 * CAPACITY)], cache)
+    listener = mock.Mock(Listener)
+    cache.listeners.append(listener)
     hits([[b"long %d" % n for n in range(500)]], cache)
-    batches = [len(call.args[0]) for call in witness.evicting.call_args_list]
+    batches = [len(call.args[0]) for call in listener.evicting.call_args_list]
     assert sum(batches) == 500 and len(batches) < 10
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_demoted_entries_go_first_unless_they_are_used_again(policy):
+    cache = BlockCache([(0, 3)], policy)
+    hits([[b"oldest"], [b"used again"], [b"demoted"]], cache)
+    (namespace,) = cache.counts()
+    entries = cache.find(namespace, [b"used again", b"demoted"])
+    cache.demote(entries)
+    cache.hold(Run(namespace, 0, entries[:1])).release()
+    hits([[b"new"]], cache)
+    assert set(cache.hashes_in(namespace)) == {b"oldest", b"used again", b"new"}

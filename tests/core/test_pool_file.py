@@ -12,14 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
-from kvd.cache.table import State
-from kvd.counters import Counters
+from kvd.config.errors import StartError
 from kvd.devices import pool
-from kvd.errors import StartError
+from kvd.manager.sealer import checksums
+from kvd.metrics.counters import Counters
 from kvd.poolfile import records
 from kvd.poolfile.file import BLOCKS_AT
 from kvd.poolfile.restore import restore
-from kvd.sealer import checksums
 from kvd_client.layout import Namespace, Segment
 from kvd_client.wire import Want
 
@@ -36,9 +35,8 @@ histories = st.lists(
 
 
 def hashes_of(text):
-    return [
-        text[: n + 1].encode() * 20 for n in range(len(text))
-    ]  # the long ones need several units
+    """The long ones need several units."""
+    return [text[: n + 1].encode() * 20 for n in range(len(text))]
 
 
 def content(namespace, key):
@@ -47,65 +45,60 @@ def content(namespace, key):
 
 class Opened:
     def __init__(self, path, size=POOL):
-        self.path, self.counters = path, Counters()
-        self.pool, self.cache = restore(path, size, "0", self.counters)
+        self.path = path
+        self.counters = Counters()
+        self.pool, self.cache, _ = restore(path, size, "0", self.counters)
         self.cache.check_integrity()
 
     def play(self, history):
         cache = self.cache
         for action, (namespace, text) in history:
             hashes = hashes_of(text)
+            entries = cache.find(namespace, hashes)
             if action == "use":
-                cache.unpin(
-                    cache.match([Want(namespace, hashes)], [cache.find(namespace, hashes)]).runs[0]
-                )
+                match = cache.match([Want(namespace, hashes)], [entries])
+                match.pins[0].release()
             elif action == "drop":
-                if entry := cache.find(namespace, hashes)[-1]:
-                    cache.drop(np.array([entry]))
+                if entries[-1]:
+                    cache.drop(entries[-1:])
             else:
-                reservation = cache.begin_store(namespace, hashes, None, 1)
-                offsets = cache.table.offset[reservation.entries].tolist()
-                for position, offset in zip(reservation.positions, offsets, strict=True):
-                    self.pool.view[offset : offset + namespace.entry_bytes] = content(
-                        namespace, hashes[position]
-                    )
-                ready = cache.end_store(reservation, 1, written=True)
-                if action == "store":
-                    cache.seal(
-                        ready,
-                        checksums(self.pool.view, offsets, [namespace.entry_bytes] * len(ready)),
-                    )
+                self.store(namespace, hashes, seal=action == "store")
         cache.check_integrity()
 
+    def store(self, namespace, hashes, *, seal):
+        size = namespace.entry_bytes
+        reservation = self.cache.begin_store(namespace, hashes, None, 1)
+        offsets = self.cache.offsets(reservation.entries).tolist()
+        for position, offset in zip(reservation.positions, offsets, strict=True):
+            self.pool.view[offset : offset + size] = content(namespace, hashes[position])
+        ready = self.cache.end_store(reservation, 1, written=True)
+        if seal:
+            self.cache.seal(ready, checksums(self.pool.view, offsets, [size] * len(ready)))
+
     def after_a_kill(self, size=POOL, damage=lambda data: data):
-        (copy := self.path.with_name(self.path.name + "+")).write_bytes(
-            damage(self.path.read_bytes())
-        )
+        copy = self.path.with_name(self.path.name + "+")
+        copy.write_bytes(damage(self.path.read_bytes()))
         return Opened(copy, size)
 
     def sealed(self):
         """The keys in order of use, each with its parent's if that is sealed too."""
-        table = self.cache.table
-        entries = np.flatnonzero((table.state == State.READY) & table.sealed)
-        parents = {
-            entry: table.parent_of(entry) for entry in entries[np.argsort(table.used[entries])]
-        }
-        return [
-            (
-                table.space[entry].namespace,
-                table.hash[entry],
-                table.hash[parent] if table.sealed[parent] else None,
-            )
-            for entry, parent in parents.items()
-        ]
+        cache = self.cache
+        entries = cache.all_entries()
+        entries = entries[cache.sealed(entries)]
+        entries = entries[np.argsort(cache.last_uses(entries))]
+        hashes = cache.hashes(entries)
+        by_generation = dict(zip(cache.generations(entries), hashes, strict=True))
+        parents = [by_generation.get(parent) for parent in cache.parent_generations(entries)]
+        return list(zip(cache.namespaces(entries), hashes, parents, strict=True))
 
     def verified(self):
         """The keys that pass their checksum. All of them must have the right bytes."""
-        table, keys = self.cache.table, set()
+        cache = self.cache
+        keys = set()
         for namespace, key, _ in self.sealed():
-            entry = self.cache.spaces[namespace].entries[key]
-            data = self.pool.view[table.offset[entry] :][: table.size[entry]]
-            if xxh3_64_intdigest(data) == table.checksum[entry]:
+            entry = cache.find(namespace, [key])
+            data = self.pool.view[cache.offsets(entry).item() :][: cache.sizes(entry).item()]
+            if xxh3_64_intdigest(data) == cache.checksums(entry).item():
                 assert data == content(namespace, key)
                 keys.add((namespace, key))
         return keys
@@ -123,7 +116,8 @@ def test_every_sealed_entry_returns_with_its_parent_and_its_place_in_the_order(f
     with new_file() as run:
         for history in (first, second):
             run.play(history)
-            before, run = run.sealed(), run.after_a_kill()
+            before = run.sealed()
+            run = run.after_a_kill()
             assert run.sealed() == before
             assert len(run.verified()) == len(before)
             assert not run.counters.count("damaged_entries")
@@ -202,7 +196,7 @@ def test_records_that_pass_their_checksum_but_make_no_sense_leave_a_sound_index(
 ):
     with new_file() as run:
         for record, used in written:
-            run.cache.witnesses[0]._write(record, used)
+            run.cache.listeners[0]._area.write(record, used)
         run.after_a_kill(POOL >> shrink).play(history)
 
 
@@ -237,7 +231,8 @@ def test_shrinking_needs_no_free_memory(monkeypatch):
 def test_kill_while_growing_leaves_no_lasting_trace():
     with new_file() as run:
         run.play([("store", (SPACES[0], "xy"))])
-        (copy := run.path.with_name("copy")).write_bytes(run.path.read_bytes())
+        copy = run.path.with_name("copy")
+        copy.write_bytes(run.path.read_bytes())
         os.truncate(copy, 1 << 30)
         assert len(Opened(copy).verified()) == 2
         assert (copy.stat().st_size, copy.stat().st_mode & 0o777) == (
@@ -250,11 +245,10 @@ def test_file_of_format_1_opens_whole(tmp_path):
     shutil.unpack_archive(Path(__file__).parents[1] / "recorded/pool-1.tar.xz", tmp_path)
     (tmp_path / "copy").write_bytes((tmp_path / "pool").read_bytes())  # owned by whoever runs this
     run = Opened(tmp_path / "copy")
-    assert {(each.name, key) for each, key, _ in run.sealed()} == {
-        (each.name, key) for each in SPACES for key in hashes_of("xyxyxyxy")
+    assert {(namespace.name, key) for namespace, key, _ in run.sealed()} == {
+        (namespace.name, key) for namespace in SPACES for key in hashes_of("xyxyxyxy")
     }
-    table = run.cache.table
-    entries = np.flatnonzero(table.state)
-    assert checksums(
-        run.pool.view, table.offset[entries].tolist(), table.size[entries].tolist()
-    ) == list(table.checksum[entries])
+    entries = run.cache.all_entries()
+    offsets = run.cache.offsets(entries).tolist()
+    sizes = run.cache.sizes(entries).tolist()
+    assert checksums(run.pool.view, offsets, sizes) == run.cache.checksums(entries).tolist()

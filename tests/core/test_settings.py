@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from kvd import settings
+from kvd.config import settings
+from kvd.config.errors import StartError
+from kvd.config.units import Address, format_size, parse_size
 from kvd.devices.pool import available_memory
-from kvd.errors import StartError
-from kvd.units import Address, format_size, parse_size
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvd.cache.core import Cache
+from kvd.cache.core import BlockCache
 from kvd_client.layout import Namespace, Segment
 from kvd_client.wire import Want
 
@@ -26,7 +26,7 @@ def keys(name, count):
     )
 )
 def test_after_any_history_any_size_can_take_over_the_pool(history):
-    cache = Cache([(0, 1000), (1000, 1600)])
+    cache = BlockCache([(0, 1000), (1000, 1600)])
     for number, (size, count) in enumerate(history):
         stored = len(store(cache, size, keys(number, count)).entries)
         if stored < count:  # then all else has gone, and each gap is less than a slot
@@ -35,7 +35,7 @@ def test_after_any_history_any_size_can_take_over_the_pool(history):
 
 
 def test_new_size_takes_only_a_few_slabs_from_a_scattered_pool():
-    cache = Cache([(0, 1 << 30)])
+    cache = BlockCache([(0, 1 << 30)])
     singles = keys("small", 4096)
     for _ in range(2):
         for key in singles:
@@ -47,27 +47,27 @@ def test_new_size_takes_only_a_few_slabs_from_a_scattered_pool():
 
 
 def test_emptying_a_slab_spares_pinned_entries():
-    cache = Cache([(0, 1600)])
+    cache = BlockCache([(0, 1600)])
     store(cache, 1, keys("pinned", 1))
-    (namespace,) = cache.spaces
+    (namespace,) = cache.counts()
     want = Want(namespace, keys("pinned", 1))
-    pinned = cache.match([want], [cache.find(namespace, want.hashes)]).runs[0]
+    pinned = cache.match([want], [cache.find(namespace, want.hashes)]).pins[0]
     store(cache, 1, keys("filler", 1599))
     assert store(cache, 1600, [b"everything"]).reason == "no_room"
-    assert cache.find(namespace, want.hashes) == pinned.entries
-    cache.unpin(pinned)
+    assert cache.find(namespace, want.hashes) == pinned.run.entries
+    pinned.release()
     assert not store(cache, 1600, [b"everything"]).dropped
 
 
 def test_entry_larger_than_a_chunk_evicts_nothing():
-    cache = Cache([(0, 100), (100, 200)])
+    cache = BlockCache([(0, 100), (100, 200)])
     store(cache, 10, keys("kept", 20))
     assert store(cache, 101, [b"huge"]).reason == "too_large"
     assert cache.evictions == 0
 
 
 def test_store_gets_adjacent_slots_after_eviction():
-    cache = Cache([(0, 6400)])
+    cache = BlockCache([(0, 6400)])
     store(cache, 10, keys("old", 640))
-    offsets = cache.table.offset[store(cache, 10, keys("new", 100)).entries].tolist()
+    offsets = cache.offsets(store(cache, 10, keys("new", 100)).entries).tolist()
     assert offsets == list(range(offsets[0], offsets[0] + 1000, 10))

@@ -1,4 +1,4 @@
-"""The demo and the benchmark run, and check their own data. Their timings are no test's business."""
+"""The demo and the benchmark run, and check their own data. No test looks at their timings."""
 
 import json
 

@@ -1,10 +1,12 @@
 """The disk tier, with real daemons and real files."""
 
+import itertools
 import os
 import shutil
 from pathlib import Path
 
 import pytest
+from support import programs
 from support.daemons import kvd, refusal, until
 from support.disks import FaultyDisk, flip_a_bit
 from support.ranks import ENTRY, prompt
@@ -22,12 +24,6 @@ def disk(daemons):
 @pytest.fixture
 def daemon(daemons, disk):
     return daemons.start(*disk.flags, pool=40 * ENTRY, variables=disk.variables)
-
-
-def written(daemon):
-    until(
-        lambda: not (status := daemon.status())["pool"]["unsealed"] and not status["disk"]["queued"]
-    )
 
 
 def restart(daemon):
@@ -48,7 +44,7 @@ def test_entries_reach_the_disk_unpressed_and_outlive_the_pool(daemon, disk, ran
     engine.store(prompt("a", 20))
     engine.store(prompt("b", 10), salt=b"adapter")
     if end == "kill":
-        written(daemon)
+        daemon.wait_until_written()
     getattr(daemon, end)()
     daemon.start()
     hit = engine.cache.lookup(prompt("a", 25)).result()
@@ -58,7 +54,7 @@ def test_entries_reach_the_disk_unpressed_and_outlive_the_pool(daemon, disk, ran
         0,
         10,
     )
-    written(daemon)
+    daemon.wait_until_written()
     assert daemon.counter("copied_bytes")["disk_write"] == 0
     assert [path.stat().st_mode & 0o777 for path in (disk.directory, *disk.files())] == [
         0o700,
@@ -72,7 +68,7 @@ def test_files_stay_few_and_within_their_size_even_when_it_is_lowered(daemons, r
     engine = rank(daemon := daemons.start(*disk.flags, pool=40 * ENTRY))
     for number in range(20):
         engine.store(prompt(number, 20))
-        written(daemon)
+        daemon.wait_until_written()
         assert sum(path.stat().st_size for path in disk.files()) <= 8 << 20
     assert len(disk.files()) <= 50
     assert [engine.fetch(prompt(number, 20)) for number in (0, 15)] == [0, 20]
@@ -139,7 +135,7 @@ def test_torn_or_damaged_index_loses_only_those_records(daemon, disk, rank):
     engine, ends = rank(daemon), []
     for name in "abcd":
         engine.store(prompt(name, 5))
-        written(daemon)
+        daemon.wait_until_written()
         ends.append(disk.files("index")[0].stat().st_size)
     daemon.kill()
     flip_a_bit(disk.files("index")[0], ends[0] + 5)
@@ -187,7 +183,7 @@ def test_hung_writes_delay_no_store_no_read_and_no_stop(daemons, disk, rank):
         *disk.flags, "--grace-time=500ms", pool=40 * ENTRY, variables=disk.variables
     )
     (engine := rank(daemon)).store(prompt("a", 10))
-    written(daemon)
+    daemon.wait_until_written()
     disk.fail("write hang")
     assert [engine.store(prompt(number, 40)).stored for number in range(10)] == [40] * 10
     assert engine.fetch(prompt("a", 10)) == 10
@@ -202,14 +198,14 @@ def test_entry_evicted_while_it_is_written_is_not_listed(daemon, disk, rank):
     until(disk.files)
     engine.store(prompt("b", 40))
     disk.mend()
-    written(daemon)
+    daemon.wait_until_written()
     assert (engine.fetch(prompt("a", 40)), errors(daemon)) == (0, set())
 
 
 def test_rate_limit_holds_writes_back_until_the_stop(daemons, disk, rank):
     daemon = daemons.start(*disk.flags, "--disk-write-rate=4KiB/s")
     (engine := rank(daemon)).store(prompt("a", 10))
-    written(daemon)
+    daemon.wait_until_written()
     engine.store(prompt("b", 10))
     start = daemon.status()["uptime"]
     until(lambda: daemon.status()["uptime"] > start + 0.5)
@@ -246,7 +242,7 @@ def test_purge_that_cannot_reach_the_files_takes_effect_says_so_and_can_be_repea
     with rank(daemon, namespace="secret") as doomed:
         for each in (kept, doomed):
             each.store(prompt("a", 5))
-    written(daemon)
+    daemon.wait_until_written()
     disk.fail(f"write {fault}")
     purge = "purge", f"--run-dir={daemon.run_dir}", "--namespace=secret"
     assert "mend the disk, and purge again" in refusal(*purge)
@@ -297,3 +293,133 @@ def test_directory_of_format_1_opens_whole(daemons, disk, rank, tmp_path):
     engine = rank(daemons.start(*disk.flags), Layout(2, 8, 1, 100, 16))
     engine.cache.load(engine.cache.lookup(prompt("a", 3), salt=b"salt").result(), range(3)).result()
     assert (engine.pages[:3].T == [1, 2, 3]).all()
+
+
+def test_one_hung_read_fails_only_its_own_load(daemons, disk, rank):
+    daemon = daemons.start(
+        *disk.flags, "--disk-timeout=1s", pool=40 * ENTRY, variables=disk.variables
+    )
+    engine = rank(daemon)
+    for name in ("first", 0, 1, 2):
+        engine.store(prompt(name, 15))
+        daemon.wait_until_written()
+    restart(daemon)
+    disk.fail("read hang-first")
+    hit = engine.cache.lookup(prompt("first", 15)).result()
+    hung = engine.cache.load(hit, range(15))
+    other = rank(daemon)
+    names = itertools.cycle(range(3))
+    until(lambda: other.fetch(prompt(next(names), 15)) == 15 and hung.done())
+    assert isinstance(hung.exception(), TransferFailed)
+    miss = engine.cache.lookup(prompt("first", 15)).result()
+    assert (miss.blocks, miss.reason, errors(daemon)) == (0, "disk_timeout", {"timeout"})
+    assert [other.fetch(prompt(name, 15)) for name in range(3)] == [15, 15, 15]
+    disk.mend()
+    until(lambda: not daemon.status()["disk"]["reads"])
+    assert engine.fetch(prompt("first", 15)) == 15
+
+
+def test_disk_on_which_every_read_hangs_is_left_out_until_one_ends(daemons, disk, rank):
+    daemon = daemons.start(*disk.flags, "--disk-timeout=300ms", variables=disk.variables)
+    engine = rank(daemon)
+    for number in range(7):
+        engine.store(prompt(number, 2))
+    restart(daemon)
+    disk.fail("read hang")
+    lookups = [engine.cache.lookup(prompt(number, 2)) for number in range(6)]
+    for lookup in lookups:
+        with pytest.raises(TransferFailed):
+            engine.load(lookup.result(), [b"", b""])
+    until(lambda: engine.cache.lookup(prompt(6, 2)).result().reason == "disk_timeout")
+    disk.mend()
+    until(lambda: not daemon.status()["disk"]["reads"])
+    assert [engine.fetch(prompt(number, 2)) for number in range(7)] == [2] * 7
+
+
+def test_drive_that_fills_before_disk_size_goes_on_replacing_old_entries(daemons, disk, rank):
+    programs.require_namespaces()
+    disk.directory.mkdir()
+    script = 'mount -t tmpfs -o size=12m none "$0" && exec "$@"'
+    small_drive = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, disk.directory]
+    daemon = daemons.start(*disk.flags, pool=40 * ENTRY, prefix=small_drive)
+    engine = rank(daemon)
+    for number in range(30):
+        engine.store(prompt(number, 20))
+        daemon.wait_until_written()
+    hits = [engine.fetch(prompt(number, 20)) for number in (0, 24, 25, 26, 27, 28, 29)]
+    assert hits == [0, 20, 20, 20, 20, 20, 20]
+
+
+def test_drive_that_stays_full_does_not_empty_the_tier(daemons, rank):
+    disk = FaultyDisk(daemons.directory / "disk", "16MiB")
+    daemon = daemons.start(*disk.flags, variables=disk.variables)
+    engine = rank(daemon)
+    engine.store(prompt("a", 160))
+    daemon.wait_until_written()
+    disk.fail("write ENOSPC")
+    engine.store(prompt("b", 48))
+    daemon.wait_until_written()
+    assert daemon.counter("disk_errors")["write"] == 3
+    assert daemon.status()["disk"]["entries"] == 160 - 2 * 16
+
+
+@pytest.mark.parametrize("whole_directory", [False, True])
+def test_deleted_files_stop_counting_and_are_written_again(daemon, disk, rank, whole_directory):
+    engine = rank(daemon)
+    engine.store(prompt("hot", 10))
+    daemon.wait_until_written()
+    if whole_directory:
+        shutil.rmtree(disk.directory)
+    else:
+        for path in disk.files():
+            path.unlink()
+    until(lambda: not daemon.status()["disk"]["used_bytes"])
+    assert not daemon.status()["disk"]["entries"]
+    assert engine.fetch(prompt("hot", 10)) == 10
+    daemon.wait_until_written()
+    second = f"--run-dir={daemon.run_dir}2", "--pool-size=1MiB", "--http=off", *disk.flags
+    assert "in use by another kvd" in refusal("serve", *second)
+
+    shutil.rmtree(disk.directory)  # and a write is the first to notice
+    engine.store(prompt("later", 10))
+    daemon.wait_until_written()
+    assert engine.fetch(prompt("hot", 10)) == 10
+    restart(daemon)
+    assert [engine.fetch(prompt(name, 10)) for name in ("hot", "later")] == [10, 10]
+
+
+def test_hung_read_keeps_only_its_own_slots(daemons, disk, rank):
+    daemon = daemons.start(
+        *disk.flags, "--disk-timeout=300ms", pool=40 * ENTRY, variables=disk.variables
+    )
+    engine = rank(daemon)
+    hashes = prompt("a", 30)
+    for part in (hashes[:4], prompt("between", 1), hashes[4:]):
+        engine.store(part)
+        daemon.wait_until_written()
+    restart(daemon)
+    disk.fail("read hang-first")
+    with pytest.raises(TransferFailed):
+        engine.fetch(hashes)
+    until(lambda: daemon.status()["pool"]["pinned_bytes"] == 4 * ENTRY)
+    assert engine.store(prompt("b", 40)).stored == 36
+    disk.mend()
+    until(daemon.is_quiet)
+    assert engine.fetch(prompt("b", 36)) == 36
+
+
+def test_lookups_during_a_purge_bring_nothing_back(daemons, rank):
+    disk = FaultyDisk(daemons.directory / "disk", "256MiB")
+    daemon = daemons.start(*disk.flags)
+    engine = rank(daemon, Layout(1, 20_000, 1, 64, 16))
+    hot = prompt("hot", 4)
+    engine.store(hot)
+    engine.cache.store(prompt("filler", 20_000), range(20_000)).result()
+    daemon.wait_until_written()
+    purge = engine.client.purge()
+    assert engine.peek(hot) == 0  # sent right behind the purge
+    while not purge.done():
+        assert engine.peek(hot) == 0
+    assert purge.result() == 20_004
+    daemon.wait_until_written()
+    assert (engine.peek(hot), daemon.status()["disk"]["entries"]) == (0, 0)

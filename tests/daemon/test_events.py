@@ -201,3 +201,16 @@ def test_bad_endpoints_are_refused(daemons, endpoints):
             "--http=off",
             *flags,
         )
+
+
+def test_blocks_with_long_extra_keys_reach_a_late_watcher_in_several_batches(daemons, rank):
+    engine = rank(daemons.start(), Layout(1, 600, 1, 64, 16))
+    hashes = prompt("a", 600)
+    for start in (0, 300):
+        parent = hashes[start - 1] if start else None
+        store(engine, hashes[start:][:300], parent=parent, extra_keys=[bytes(65_400)] * 300)
+    announced = []
+    while len(announced) < 600:
+        for event in engine.client.watch("model").result(30).events:
+            announced += event.block_hashes
+    assert announced == hashes

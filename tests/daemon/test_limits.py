@@ -2,6 +2,7 @@
 
 import socket
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,7 +12,18 @@ from support.ranks import prompt
 from support.raw import Raw
 
 from kvd.server import limits
-from kvd_client import Client, Layout, Overloaded, SharedMemory, Want, paths, wire
+from kvd_client import (
+    BadRequest,
+    Client,
+    Layout,
+    Namespace,
+    Overloaded,
+    SharedMemory,
+    Want,
+    paths,
+    tickets,
+    wire,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -109,3 +121,65 @@ def test_client_that_never_reads_is_cut_off_and_grows_nothing(daemon, rank):
         assert "takes no more replies" in daemon.log.read_text()
         assert daemon.is_quiet()
     assert sizes[2] - sizes[1] < 2 << 20
+
+
+def nested(depth):
+    value = []
+    for _ in range(depth):
+        value = [value]
+    return value
+
+
+def peak_memory(daemon):
+    status = Path(f"/proc/{daemon.process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) << 10
+
+
+def test_small_message_cannot_take_much_memory(daemon):
+    namespace = {"name": "m", "block_tokens": 16}
+    namespace["segments"] = [{"layers": 65536, "heads": 32768, "head_bytes": 1}]
+    ticket = tickets.make(daemon.status()["boot"], bytes(16))
+    issue = {"type": "issue", "ticket": ticket, "groups": [{"namespace": namespace, "hashes": []}]}
+    store = {"type": "store", "attachment": 1, "boot": None, "hashes": [], "block_ids": []}
+    requests = {
+        "layers x heads": issue,
+        "extra_keys": store | {"extra_keys": [[]] * (4 << 20)},
+        "tokens": store | {"tokens": [0] * (8 << 20)},
+    }
+    before = peak_memory(daemon)
+    with closing(Raw(daemon)) as client:
+        for cause, request in requests.items():
+            _, reply = client.ask(msgpack.encode((1, request)))
+            assert reply["code"] == "bad_request"
+            assert cause in reply["message"]
+    assert peak_memory(daemon) - before < 48 << 20
+
+
+@pytest.mark.parametrize(
+    ("extra_keys", "cause"),
+    [
+        ([nested(17)], "nested at most 16 deep"),
+        ([nested(500)], "nested at most 16 deep"),
+        ([[[]] * 60_000] * 20, "may hold 1048576 values"),
+    ],
+    ids=["deep", "very deep", "many"],
+)
+def test_extra_keys_beyond_their_limits_are_refused_whole(daemon, rank, extra_keys, cause):
+    engine = rank(daemon)
+    hashes = prompt("a", len(extra_keys))
+    tokens = range(16 * len(hashes))
+    with pytest.raises(BadRequest, match=cause):
+        engine.store(hashes, tokens=tokens, extra_keys=extra_keys)
+    assert not daemon.status()["pool"]["used_bytes"]
+    stored = engine.store(hashes, tokens=tokens, extra_keys=[nested(16)] * len(hashes))
+    assert stored.stored == len(hashes)
+
+
+def test_lookup_and_copy_with_too_many_parts_are_refused(daemon, rank):
+    engine = rank(daemon, Layout(1, 80, 65536, 1, 16, head_stride=2))
+    with pytest.raises(BadRequest, match="at most 64 blocks at a time"):
+        engine.cache.store(prompt("a", 65), range(65)).result()
+    hashes = [number.to_bytes(3) for number in range(wire.MAX_BLOCKS)]
+    wants = [Want(Namespace.of("model", TINY, group), hashes) for group in range(9)]
+    with pytest.raises(BadRequest, match="the limit is 1048576"):
+        engine.client.lookup(wants).result()

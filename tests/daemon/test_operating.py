@@ -1,4 +1,4 @@
-"""What a supervisor and an operator see: notifications, reloads, logs, the doctor and the live view."""
+"""What supervisors and operators see: notifications, reloads, logs, doctor and the live view."""
 
 import json
 import os
@@ -66,6 +66,21 @@ def test_reload_takes_peers_and_log_level_and_a_bad_file_changes_nothing(daemons
     b.secret.write_text(SECRET)
     b.reload()
     until(lambda: not b.peer_states())
+
+
+def test_reload_does_not_dial_a_peer_that_it_has_removed(daemons):
+    a = daemons.member()
+    config = daemons.directory / "kvd.toml"
+    config.write_text(f'peer = "127.0.0.1:{a.port}"')
+    b = daemons.member(flags=[f"--config={config}", "--grace-time=10m"])
+    config.write_text("")
+    b.reload()
+    until(lambda: b.peer_states() == ["leaving"])
+    config.write_text('cache_epoch = "1"')
+    b.reload()
+    assert not b.peer_states()
+    assert kvd("status", "--run-dir", b.run_dir).returncode == 0  # time enough for a dial
+    assert b.counter("peer_requests")["hello"] == 1
 
 
 def test_reloaded_epoch_invalidates_memory_disk_and_peers_and_outlasts_a_restart(daemons, rank):

@@ -25,7 +25,7 @@ def pull(engine, ticket, hashes):
 
 @contextmanager
 def loads_that_keep_stores_waiting(daemon):
-    """Rows of a few bytes make them last for many seconds. They are cancelled when their client leaves."""
+    """Rows of a few bytes make them last for many seconds, or until their client leaves."""
     with Rank(
         daemon, Layout(layers=1024, blocks=2048, heads=1, head_bytes=8, block_tokens=16), "slow"
     ) as slow:

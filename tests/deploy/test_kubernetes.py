@@ -16,7 +16,7 @@ from support.network import Network, run
 from support.ranks import prompt
 from support.tools import DEPLOY, Valkey, tool
 
-from kvd.cli import launch
+from kvd.bench import launch
 from kvd_client.version import VERSION
 
 HERE = Path(__file__).parent
@@ -38,9 +38,11 @@ def cluster():
         subprocess.run(["openssl", "genrsa", "-out", home / "key"], check=True)
         (home / "tokens").write_text("token,admin,1,system:masters\n")
         flags = (
-            f"--etcd-servers=http://127.0.0.1:2379 --cert-dir={home} --token-auth-file={home}/tokens "
+            f"--etcd-servers=http://127.0.0.1:2379 --cert-dir={home} "
+            f"--token-auth-file={home}/tokens "
             f"--service-account-key-file={home}/key --service-account-signing-key-file={home}/key "
-            "--service-account-issuer=kvd --advertise-address=10.7.0.254 --service-cluster-ip-range=10.9.0.0/24"
+            "--service-account-issuer=kvd --advertise-address=10.7.0.254 "
+            "--service-cluster-ip-range=10.9.0.0/24"
         )
         for name, *arguments in [
             ("etcd", f"--data-dir={home}/etcd"),
@@ -137,7 +139,7 @@ def test_sizes_that_would_give_a_wrong_limit_are_refused(value):
 
 
 class Pod:
-    """The chart's container on a host of `network`, with its volumes under a directory of the test's."""
+    """The chart's container on a host of `network`, with its volumes in the test's directory."""
 
     def __init__(self, daemons, network, objects, address):
         spec = objects["DaemonSet"]["spec"]["template"]["spec"]

@@ -14,7 +14,7 @@ from support.http import answers
 from support.ranks import ENTRY, prompt
 from support.tools import DEPLOY, Valkey, tool
 
-from kvd.cli import launch
+from kvd.bench import launch
 
 ALERTS = DEPLOY / "monitoring/alerts.yaml"
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]

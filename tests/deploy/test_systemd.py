@@ -7,7 +7,7 @@ import pytest
 from support import programs
 from support.tools import DEPLOY
 
-from kvd import settings
+from kvd.config import settings
 
 
 @pytest.fixture

@@ -57,7 +57,7 @@ def test_entries_pass_between_a_device_and_the_host_and_between_shares(device, w
 
 @WAYS
 def test_adjacent_blocks_fill_the_whole_pool(device, way):
-    """Copies merge here, but must not across the pool's chunks. The pool is no whole number of pages."""
+    """Copies merge, but not across the pool's chunks. The pool is no whole number of pages."""
     layout = Layout(4, 512, 2, 8192, 16, layer_stride=16384, block_stride=65536)
     engine, hashes = (
         device.rank(device.daemons.start(f"--cuda-copy={way}", pool=(12 << 20) + 100), layout),
@@ -140,8 +140,12 @@ def test_dead_workers_mapping_goes_and_its_blocks_stay(device, moment):
     script = {
         "before first use": "",
         "in mid-copy": "queue_loads(engine)[0].result()",
-        "with a fence pending": f'{stored}{late}engine.cache.store(prompt("b", 5), engine.block_ids(5))',
-        "with a child alive": f"{stored}import os, sys\nif not os.fork():\n    sys.stdin.read()\n    os._exit(0)",
+        "with a fence pending": (
+            f'{stored}{late}engine.cache.store(prompt("b", 5), engine.block_ids(5))'
+        ),
+        "with a child alive": (
+            f"{stored}import os, sys\nif not os.fork():\n    sys.stdin.read()\n    os._exit(0)"
+        ),
     }[moment]
     daemon = device.daemons.start()
     os.kill(device.worker(daemon, script).pid, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""What only the simulated GPU can show: faults on demand, a second GPU, and which calls were made."""
+"""What only the simulated GPU can show: faults on demand, a second GPU, and the calls made."""
 
 import json
 import os
@@ -17,8 +17,8 @@ from support.daemons import kvd, until
 from support.devices import TESTS, GpuRank, queue_loads
 from support.ranks import LAYOUT, prompt
 
-from kvd.cli import bench_cuda
-from kvd.cli.gpu_memory import GpuMemory, use_gpu
+from kvd.bench import cuda as cuda_bench
+from kvd.bench.gpu_memory import GpuMemory, use_gpu
 from kvd.devices.cuda.kernel import compile_for
 from kvd_client import (
     AttachFailed,
@@ -105,7 +105,10 @@ def test_dead_workers_mapping_does_not_wait_behind_a_busy_engine(simulated):
     daemon = simulated.daemons.start()
     busy = simulated.rank(daemon)
     loads = queue_loads(busy)
-    script = 'engine.cache.load(engine.cache.lookup(prompt("a", 5)).result(), range(5))\nengine.client.ping().result()'
+    script = (
+        'engine.cache.load(engine.cache.lookup(prompt("a", 5)).result(), range(5))\n'
+        "engine.client.ping().result()"
+    )
     simulated.worker(daemon, script).kill()
     until(lambda: simulated.state(daemon)["calls"].get("cuIpcCloseMemHandle"))
     assert not loads[-1].done()
@@ -270,7 +273,7 @@ def test_bench_measures_both_ways_at_every_row_size(simulated, monkeypatch, caps
     )
     monkeypatch.setattr(cupy, "zeros", lambda shape, dtype: shape)
     monkeypatch.setattr(cupy, "matmul", lambda a, b, out: products.append(a))
-    bench_cuda.run(blocks=1, layers=2, row_bytes=1 << 20, rounds=1, as_json=True)
+    cuda_bench.run(blocks=1, layers=2, row_bytes=1 << 20, rounds=1, as_json=True)
     results = json.loads(capsys.readouterr().out)["results"]
     assert [(each["way"], each["row_bytes"] >> 10) for each in results] == [
         (way, row) for way in ("engines", "kernel") for row in (4, 16, 64, 256, 1024)

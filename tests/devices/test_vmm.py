@@ -9,7 +9,7 @@ from support.daemons import until
 from support.ranks import Rank, prompt
 from support.vmm_memory import GAPPED, GRANULE, VmmMemory, layer_extents
 
-from kvd.cli.gpu_memory import GpuMemory
+from kvd.bench.gpu_memory import GpuMemory
 from kvd_client import (
     AttachFailed,
     BadRequest,

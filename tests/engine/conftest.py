@@ -1,16 +1,18 @@
-"""These tests need vLLM, which `make test` installs. The files named test_real_* run models in it."""
+"""These tests need vLLM, which `make test` installs. The test_real_* files run models in it."""
 
 import importlib.util
 import logging
+import math
 import os
 from contextlib import ExitStack
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import pytest
 from support import programs
 from support.relay import Relay
 
-from kvd.cli.vllm_server import VARIABLES
+from kvd.bench.vllm_server import VARIABLES
 
 os.environ.update(VARIABLES)
 
@@ -34,6 +36,18 @@ def cpu_kernels(request):
         programs.missing("vLLM has no CPU kernels; building them needs g++ and an x86-64 machine")
 
 
+@pytest.fixture(autouse=True)
+def no_unexpected_request_event():
+    """The connector survives an event that it does not expect, but vLLM must not cause one."""
+    records = BufferingHandler(capacity=math.inf)
+    logger = logging.getLogger("vllm.kvd")
+    logger.addHandler(records)
+    yield
+    logger.removeHandler(records)
+    messages = [record.getMessage() for record in records.buffer]
+    assert not [message for message in messages if "did not expect" in message]
+
+
 @pytest.fixture(params=[False, True], ids=["sync", "async"])
 def overlap(request):
     return request.param
@@ -47,7 +61,7 @@ def relay(daemon):
 
 @pytest.fixture
 def engine(daemons, relay, overlap, tmp_path):
-    """Makes simulated engines. They hear every reply twice, and must leave the daemon with no pin or job."""
+    """Makes simulated engines. They hear every reply twice, and must leave no pin or job."""
     from support.simulator import Simulator, make_config
 
     with ExitStack() as stack:

@@ -64,13 +64,19 @@ def test_daemon_restart_withdraws_what_was_lost_and_not_the_engines_own_blocks(e
     subject = engine(daemon.run_dir, events=True)
     request = subject.add(fresh(70))
     until(lambda: index_of(subject).count() == 4)
+
+    def has_met_daemon():
+        """An engine hears of a new daemon only in a step, and one request may end too soon."""
+        subject.generate(fresh(3))
+        return daemon.status()["engines"]
+
     for lose, left in [(False, 4), (True, 0)]:
         daemon.stop()
         until(lambda: index_of(subject).count() == 0)
         if lose:
             (daemons.directory / "pool").unlink()
         daemon.start()
-        subject.generate(fresh(3))
+        until(has_met_daemon)
         until(lambda left=left: index_of(subject).count() == left)
     assert (index_of(subject).clears, index_of(subject).overlap(request.block_hashes, ["GPU"])) == (
         0,

@@ -51,7 +51,8 @@ def test_hand_off_with_a_drafter(engine, nodes, kind):
     prefiller, decoder = (
         engine(node.run_dir, kind=kind, drafter="eagle", blocks=128) for node in nodes
     )
-    # A prefill that stops at a state on a block's edge would lack the token that the block's hash looks ahead to.
+    # A prefill that stops at a state on a block's edge would lack the token that the block's hash
+    # looks ahead to.
     at_edge = 31 if prefiller.hash_lookahead and kind != "full" else 32
     assert [hand_off(prefiller, decoder, fresh(length)) for length in (9, 32, 33, 70)] == [
         8,

@@ -22,13 +22,15 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.transformers_utils.repo_utils import resolve_revision
 
-from kvd.cli.vllm_server import MODEL
+from kvd.bench.vllm_server import MODEL
 from kvd_client import Unsupported
-from kvd_client.vllm import files, namespace, sampling, weights
+from kvd_client.engine import files, sampling
+from kvd_client.vllm import namespace, weights
 
 pytestmark = pytest.mark.parametrize("overlap", [False])
 
-# What kvd 0.1 made namespaces of on vLLM 0.33, without the fields that depend on the release of Transformers.
+# What kvd 0.1 made namespaces of on vLLM 0.33, without the fields that depend on the release of
+# Transformers.
 FORMER = json.loads((Path(__file__).parents[1] / "recorded/namespaces-1.json").read_text())
 
 
@@ -282,7 +284,8 @@ def test_adapter_is_known_by_its_content(engine, tmp_path):
     assert [old.generate(prompt, **adapter) for _ in range(2)] == [0, 64]
     assert (engine().generate(prompt, **adapter), engine().generate(prompt)) == (64, 0)
     write(2.0)
-    # A worker with no adapter in memory would read the new files, so it refuses the load of the old ones' KV.
+    # A worker with no adapter in memory would read the new files, so it refuses the load of the
+    # old ones' KV.
     assert [old.generate(prompt, **adapter) for _ in range(2)] == [0, 64]
     assert engine().generate(prompt, **adapter) == 64
 

@@ -127,9 +127,8 @@ def test_state_is_loaded_only_at_a_boundary_short_of_the_last_token(engine, daem
     writer, reader = engine(kind="deltanet", chunk=32), engine(kind="deltanet")
     for length in (17, 32, 33, 47, 48, 49, 100):
         has_state = length != 32 or releases.SPLITS_BEFORE_LAST_BLOCK  # 32 tokens are one chunk
-        assert handed_over(writer, reader, length) == (
-            (length - 1) // BLOCK * BLOCK if has_state else 0
-        )
+        expected = (length - 1) // BLOCK * BLOCK if has_state else 0
+        assert handed_over(writer, reader, length) == expected
     writer.generate(prompt := fresh(100))
     assert (
         reader.generate(prompt[:96]) == 0
@@ -150,7 +149,7 @@ def test_states_that_vllm_retains_are_all_stored(engine):
 @SYNC
 @pytest.mark.parametrize("kind", ["full", "mixed", "window", "deltanet 3"])
 def test_hit_with_a_drafter_ends_where_the_next_token_is_vouched_for(engine, kind):
-    """By a hash that looks ahead to it (from vLLM 0.34), or else by the next block, which is then dropped."""
+    """By a hash that looks ahead (from vLLM 0.34), or by the next block, which is then dropped."""
     writer, reader = (engine(kind=kind, drafter="eagle", blocks=128) for _ in range(2))
     assert handed_over(writer, reader) == (64 if writer.hash_lookahead else 48)
     writer.generate(prompt := fresh(70))

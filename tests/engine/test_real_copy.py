@@ -1,4 +1,4 @@
-"""The example Deployment's way in: `kvd_client` alone on PYTHONPATH, in a vLLM that has no kvd installed."""
+"""As in the example Deployment: only `kvd_client` is on PYTHONPATH, and kvd is not installed."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ from support.daemons import until
 from support.made_up import fresh
 from support.tools import DEPLOY
 
-from kvd.cli import vllm_server
+from kvd.bench import vllm_server
 
 pytestmark = pytest.mark.timeout(600)
 

@@ -1,4 +1,4 @@
-"""Real vLLM servers with a real model. One engine computes the prompt; the others must agree with it."""
+"""Real vLLM servers with a real model. One computes the prompt, and the others must agree."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from support.daemons import Daemons, until
 
-from kvd.cli import vllm_server
+from kvd.bench import vllm_server
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -85,7 +85,7 @@ def remote(cluster):
 
 
 def damage(cluster, name):
-    """Entries lie in the order stored, so each prompt has its own stretch of the first daemon's pool."""
+    """Entries lie in the order stored, so each prompt has its own stretch of the pool."""
     until(lambda: not cluster.a.status()["pool"]["unsealed"])
     blocks = [
         (each.prompt_tokens + len(each.tokens) - 1) // BLOCK for each in cluster.cold.values()

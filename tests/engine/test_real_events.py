@@ -16,7 +16,7 @@ from support.offline import Engine
 from support.routers import Dynamo
 from vllm.distributed.kv_events import BlockStored, KVEventBatch
 
-from kvd.cli import launch, vllm_server
+from kvd.bench import launch, vllm_server
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -44,7 +44,7 @@ def test_dynamo_reports_what_lookups_give_after_churn_a_late_join_and_a_restart(
         dynamo.register(DAEMON, ipc["daemon"], ipc["daemon-replay"])
 
     def expect(dynamo, in_memory, on_disk):
-        """The engine must step to publish, and must have something to publish before a late router sees its gap."""
+        """The engine publishes only in a step, and a late router sees its gap only then."""
         right = [(BLOCK * cpu, BLOCK * both) for cpu, both in zip(in_memory, on_disk, strict=True)]
         for instance in (DAEMON, ENGINE):
             until(
@@ -60,7 +60,8 @@ def test_dynamo_reports_what_lookups_give_after_churn_a_late_join_and_a_restart(
         Dynamo(BLOCK) as early,
     ):
         join(early)
-        # Dynamo dials with a growing back-off, and would not notice that it had missed all of the engine's messages.
+        # Dynamo dials with a growing back-off, and would not notice that it had missed all of the
+        # engine's messages.
         first = fresh(BLOCK + 1)
         engine.ask(first, 1)
         until(lambda: engine.ask(first + fresh(BLOCK), 1) and any(early.overlap(ENGINE, first)), 60)
@@ -115,7 +116,8 @@ def test_vllm_router_sends_a_prompt_to_the_engine_whose_daemon_holds_it(daemons,
     for server in servers:
         server.wait()
     router = SimpleNamespace(url=f"http://127.0.0.1:{(port := free_port())}")
-    flags += f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()}".split()
+    flags += f"--host 127.0.0.1 --port {port}".split()
+    flags += f"--prometheus-host 127.0.0.1 --prometheus-port {free_port()}".split()
     flags += [
         "--policy=kv_aware",
         "--kv-event-model=model",

@@ -11,7 +11,7 @@ from support.daemons import until
 from support.made_up import tokens
 from support.relay import Relay
 
-from kvd.cli import vllm_server
+from kvd.bench import vllm_server
 
 PROMPTS = [tokens(seed, 700) for seed in range(6)]
 # 20 blocks, so that a prompt has left vLLM's own cache by its next turn, and kvd must load it.
@@ -95,7 +95,8 @@ def test_every_request_is_answered_rightly_and_hits_come_back(daemons, tmp_path)
         running.result()
         daemon.kill()
         assert [traffic.ask(0), traffic.ask(0)][1] == 640  # from vLLM's own cache
-        # vLLM logs tracebacks of its own: for an optional module that is absent, and as it warms up with no tokenizer.
+        # vLLM logs tracebacks of its own: for an optional module that is absent, and as it warms up
+        # with no tokenizer.
         log = server.log.read_text()
         assert log.count("Traceback") == len(
             re.findall("Chat template warmup failed|Module torchcodec", log)

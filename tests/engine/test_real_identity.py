@@ -1,4 +1,4 @@
-"""Real engines get KV only from engines that computed with the same thing, whatever the files say now."""
+"""Real engines share KV only if they computed with the same thing, whatever the files say now."""
 
 import shutil
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Real vLLM with tiny models of each kind. A load must give the cold run's tokens, and damaged KV must not."""
+"""Real vLLM with tiny models. A load must give the cold run's tokens, and damaged KV must not."""
 
 import numpy as np
 import pytest

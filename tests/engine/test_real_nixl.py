@@ -6,7 +6,7 @@ from support.daemons import free_port, until
 from support.http import metric, post
 from support.made_up import fresh
 
-from kvd.cli import vllm_server
+from kvd.bench import vllm_server
 
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
 

@@ -11,7 +11,7 @@ import pytest
 from support import programs
 from support.daemons import free_port
 
-from kvd.cli import launch, vllm_server
+from kvd.bench import launch, vllm_server
 
 README = (Path(__file__).parents[2] / "README.md").read_text()
 ON_A_CPU = [

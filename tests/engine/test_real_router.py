@@ -9,7 +9,7 @@ import pytest
 from support.daemons import Daemons, free_port, until
 from support.http import answers, fetch, metric, post
 
-from kvd.cli import launch, vllm_server
+from kvd.bench import launch, vllm_server
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -46,9 +46,10 @@ def cluster():
         decode.wait()
         router = SimpleNamespace(url=f"http://127.0.0.1:{(port := free_port())}")
         flags = (
-            f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()} "
-            f"--vllm-pd-disaggregation --prefill {prefill.url} --decode {decode.url} --policy round_robin "
-            "--worker-startup-check-interval 1"
+            f"--host 127.0.0.1 --port {port} "
+            f"--prometheus-host 127.0.0.1 --prometheus-port {free_port()} "
+            f"--vllm-pd-disaggregation --prefill {prefill.url} --decode {decode.url} "
+            "--policy round_robin --worker-startup-check-interval 1"
         )
         command = [str(Path(sys.executable).with_name("vllm-router")), *flags.split()]
         daemons.enter_context(launch.child(command, daemons.directory / "router"))

@@ -15,7 +15,7 @@ from support import http, models, programs
 from support.daemons import Daemons, kvd, until
 from support.made_up import fresh
 
-from kvd.cli import vllm_server
+from kvd.bench import vllm_server
 
 pytestmark = pytest.mark.timeout(600)
 

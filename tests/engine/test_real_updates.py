@@ -150,7 +150,7 @@ class Interleaving:
         return numbers
 
     def _update(self, replica, checkpoint, version):
-        """Requests that span it mix two sets of weights with or without kvd, so only later ones are compared."""
+        """Requests that span it mix weights even without kvd, so only later ones are compared."""
         engine = replica.engine
         self._begin_requests(replica)
         pause = self._random.choice(["none", "keeps caches", "clears caches"])

@@ -12,7 +12,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import RequestStatus
 
-from kvd.cli import vllm_server
+from kvd.bench import vllm_server
 from kvd_client import PendingHit, wire
 
 

@@ -1,4 +1,4 @@
-"""Every setting of this vLLM has been judged, and those that nothing else shows reach the namespace."""
+"""Every setting of this vLLM is judged, and those that nothing else shows reach the namespace."""
 
 import dataclasses
 import importlib

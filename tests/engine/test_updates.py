@@ -1,4 +1,4 @@
-"""Weight updates, pauses and resets under vLLM's real scheduler, at every step of a request's life."""
+"""Weight updates, pauses and resets under vLLM's real scheduler, at every step of a request."""
 
 from unittest import mock
 

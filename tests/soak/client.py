@@ -1,4 +1,4 @@
-"""One client of the soak run. It stores, looks up and loads until SIGTERM, and checks every loaded byte."""
+"""A client of the soak run. It stores and loads until SIGTERM, and checks every loaded byte."""
 
 import random
 import signal

@@ -1,4 +1,4 @@
-"""Seeded random kills, freezes and restarts of three daemons and their clients, and faults of their disks, under load.
+"""Seeded kills, freezes, restarts and disk faults of three daemons and their clients, under load.
 
 One daemon and one client are only ever frozen, so that a leak in them has the whole run to show.
 """
@@ -20,7 +20,7 @@ import psutil
 from support.daemons import Daemons, free_port, until
 from support.disks import FaultyDisk, flip_a_bit
 
-from kvd.cli import launch
+from kvd.bench import launch
 
 from .client import TALLIES
 

@@ -1,4 +1,4 @@
-"""An engine core and a worker with only what the connector reaches for, which it finds among its callers."""
+"""An engine core and a worker with only what the connector looks for among its callers."""
 
 from unittest import mock
 

@@ -1,5 +1,6 @@
 """Real daemon processes, and faults that reach them from outside."""
 
+import os
 import re
 import signal
 import socket
@@ -10,9 +11,11 @@ import urllib.request
 from contextlib import ExitStack, contextmanager
 
 import psutil
+from msgspec import msgpack
 
-from kvd.cli import launch
-from kvd_client import Client
+from kvd.bench import launch
+from kvd.cluster import messages
+from kvd_client import Client, Want, wire
 
 SECRET = "a secret that is long enough for a test"
 
@@ -42,11 +45,18 @@ def refusal(*arguments, **keywords):
     return line
 
 
+def get(address, path, method="GET"):
+    request = urllib.request.Request(f"http://{address}{path}", method=method)
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        return response.read().decode()
+
+
 class Daemon:
-    def __init__(self, stack, run_dir, flags, variables, prefix):
+    def __init__(self, stack, run_dir, log, flags, variables, prefix):
         self._prefix = prefix
         self.run_dir = run_dir
-        self.log = run_dir.with_suffix(".log")
+        self.log = log
+        self.may_log_tracebacks = False
         self._stack, self._flags, self._variables = stack, flags, variables
         self.exit_codes = {0, -signal.SIGKILL}
         self.start()
@@ -62,7 +72,9 @@ class Daemon:
             f"--run-dir={self.run_dir}",
             *self._flags,
         ]
-        self.process = self._stack.enter_context(launch.child(command, self.log, self._variables))
+        # aiohttp reads the machine's certificates on import, which is a tenth of a start.
+        variables = {"SSL_CERT_FILE": os.devnull, **self._variables}
+        self.process = self._stack.enter_context(launch.child(command, self.log, variables))
         self._stack.callback(self.process.send_signal, signal.SIGCONT)
         launch.wait_for_daemon(self.process, self.run_dir, self.log).close()
 
@@ -112,9 +124,24 @@ class Daemon:
         return [peer["state"] for peer in self.status()["peers"]]
 
     def get(self, path, method="GET"):
-        request = urllib.request.Request(f"http://{self.status()['http']}{path}", method=method)
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-            return response.read().decode()
+        return get(self.status()["http"], path, method)
+
+    def wait_until_written(self):
+        def is_written():
+            status = self.status()
+            return not status["pool"]["unsealed"] and not status["disk"]["queued"]
+
+        until(is_written)
+
+    @contextmanager
+    def lending(self, caller, namespace, hashes):
+        """As to a peer that has asked for the blocks, and is slow to pull them."""
+        caller.connect(f"tcp://127.0.0.1:{self.port}")
+        caller.send(msgpack.encode((1, messages.Find(1, [Want(namespace, hashes)]))))
+        caller.recv()
+        yield
+        caller.send(msgpack.encode((2, wire.Release(1))))
+        caller.recv()
 
     def is_quiet(self):
         status = self.status()
@@ -159,11 +186,11 @@ class Daemons(ExitStack):
         self._all = []
         self.callback(self._check_logs)
 
-    def start(self, *flags, pool="16MiB", variables={}, prefix=()):  # noqa: B006
+    def start(self, *flags, pool="16MiB", variables={}, prefix=(), run_dir=None):  # noqa: B006
         flags = (f"--pool-size={pool}", "--http=127.0.0.1:0", *flags)
-        self._all.append(
-            Daemon(self, self.directory / f"d{len(self._all)}", flags, variables, prefix)
-        )
+        name = self.directory / f"d{len(self._all)}"
+        log = name.with_suffix(".log")
+        self._all.append(Daemon(self, run_dir or name, log, flags, variables, prefix))
         return self._all[-1]
 
     def member(self, *peers, flags=(), port=None, secret=SECRET, **keywords):
@@ -201,7 +228,8 @@ class Daemons(ExitStack):
         for daemon in self._all:
             log = daemon.log.read_text()
             print(f"--- {daemon.log.name}\n{log}" * self._show_logs, end="")
-            assert "Traceback" not in log, log[log.index("Traceback") :][:3000]
+            if not daemon.may_log_tracebacks:
+                assert "Traceback" not in log, log[log.index("Traceback") :][:3000]
             assert daemon.process.returncode in daemon.exit_codes, (
                 f"exit {daemon.process.returncode}: {log[-5000:]}"
             )

@@ -28,10 +28,10 @@ def queue_loads(engine):
 
 
 class GpuRank(Rank):
-    """A rank whose `bytes` are a pinned twin of its GPU memory. It lies inside a larger allocation."""
+    """A rank whose `bytes` are a pinned twin of its GPU memory, inside a larger allocation."""
 
     def __init__(self, daemon, layout=LAYOUT, namespace="model", inset=256, **keywords):
-        from kvd.cli.gpu_memory import GpuMemory
+        from kvd.bench.gpu_memory import GpuMemory
 
         self.layout = layout
         self.client = Client(getattr(daemon, "run_dir", daemon), **keywords)
@@ -59,7 +59,7 @@ class GpuRank(Rank):
 
     def flush_late(self):
         """Queues the upload behind a gate, like a kernel that has been launched but has not run."""
-        from kvd.cli.gpu_memory import LEGACY_STREAM
+        from kvd.bench.gpu_memory import LEGACY_STREAM
         from kvd_client.driver import call
 
         self._gate.host[0] = 0
@@ -94,12 +94,12 @@ class Device:
         return self._stack.enter_context(VmmRank(daemon, *arguments, **keywords))
 
     def worker(self, daemon, script):
-        """A rank named `engine` in a process of its own, which has run `script` and then waits to be killed."""
+        """A rank named `engine` in its own process, which runs `script` and waits to be killed."""
         preamble = f"""
 from support.devices import *
 from support.ranks import *
 if {self.kind != "host"}:
-    from kvd.cli.gpu_memory import use_gpu
+    from kvd.bench.gpu_memory import use_gpu
     (gpu := use_gpu()).__enter__()
 engine = {"Rank" if self.kind == "host" else "GpuRank"}({str(daemon.run_dir)!r})
 """
@@ -156,7 +156,7 @@ def using(kind, daemons, request):
 
 def _enter_gpu(stack, request):
     try:
-        from kvd.cli.gpu_memory import use_gpu
+        from kvd.bench.gpu_memory import use_gpu
 
         stack.enter_context(use_gpu())
     except Exception as error:  # noqa: BLE001

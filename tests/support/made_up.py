@@ -1,4 +1,4 @@
-"""Made-up models with vLLM's real cache specs. Each KV byte follows from the tokens, layer and head that it is for.
+"""Made-up models with vLLM's real cache specs. Each KV byte follows from tokens, layer and head.
 
 Before each forward pass a rank checks all the KV that a real model would read, so any wrong byte
 that reaches a request is caught.
@@ -101,7 +101,10 @@ class Shard:
                 )
 
     def forward(self, table, start, end, sequence, accepted):
-        """Whether the KV before `start` was right. A drafter sees each position's next token, once it is `accepted`."""
+        """Whether the KV before `start` was right.
+
+        A drafter sees each position's next token, once it is `accepted`.
+        """
         right, of_model, of_drafter = (
             True,
             np.array(digests(sequence)),

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from kvd.cli import launch
+from kvd.bench import launch
 
 from . import programs
 from .daemons import SECRET, until
@@ -35,7 +35,7 @@ class Network:
         )
 
     def name(self, **addresses):
-        """Rewritten in place, since the file is mounted, and at one length, so that no reader sees it empty."""
+        """Rewritten in place, as it is mounted, and at one length, so that it is never empty."""
         addresses["localhost"] = ["127.0.0.1"]
         with self._hosts.open("r+") as file:
             file.write(
@@ -45,7 +45,7 @@ class Network:
             )
 
     def host(self, *addresses):
-        """The command prefix of a new host. The n-th is 10.7.0.n and fd07::n, unless it has other `addresses`."""
+        """The command prefix of a new host. The n-th is 10.7.0.n and fd07::n by default."""
         number = self._count = self._count + 1
         host = self._namespace(*self.hub, "unshare", "--net", "--mount")
         run(host, "mount -t sysfs sysfs /sys")  # where UCX lists the interfaces

@@ -84,7 +84,7 @@ class _Inside:
         )
 
     def begin(self, prompts, steps):
-        """Leaves requests under way, with whatever loads and stores they have after so many steps."""
+        """Leaves requests under way, with the loads and stores that they have by then."""
         self._begun = {uuid.uuid4().hex: None for _ in prompts}
         for name, prompt in zip(self._begun, prompts, strict=True):
             self._llm.llm_engine.add_request(name, {"prompt_token_ids": prompt}, _greedy(12))

@@ -1,4 +1,4 @@
-"""Messages as a released client sent them. The files never change; a new protocol version adds one."""
+"""Messages as a released client sent them. Each protocol version has a file that never changes."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A run directory that passes requests on to a daemon, but can delay them and repeats every reply."""
+"""A run directory that passes requests on to a daemon, can delay them, and repeats every reply."""
 
 import threading
 

@@ -1,4 +1,4 @@
-"""What the tests must do differently for each vLLM release, to drive its scheduler without a model."""
+"""What the tests do differently for each vLLM release, to drive its scheduler without a model."""
 
 import inspect
 from typing import NamedTuple
@@ -15,7 +15,8 @@ HAS_LAYER_CONFIGS = hasattr(specs, "KVCacheLayerConfig")
 STATS_KEYWORD = (
     "collect_stats" if "collect_stats" in inspect.signature(Scheduler).parameters else "log_stats"
 )
-# From 0.32 a prompt that ends on a block's edge is split a block earlier, so that a state exists short of its end.
+# From 0.32 a prompt that ends on a block's edge is split a block earlier, so that a state exists
+# short of its end.
 SPLITS_BEFORE_LAST_BLOCK = not vllm.__version__.startswith("0.31.")
 
 
@@ -99,7 +100,10 @@ def report_layers(executor, workers):
 
 
 def resolve_hash_lookahead(config):
-    """vLLM does this as it makes a config, but the tests add their drafter afterwards. Returns the lookahead."""
+    """Return the lookahead.
+
+    vLLM does this as it makes a config, but the tests add their drafter afterwards.
+    """
     if hasattr(config, "_resolve_num_hash_lookahead_tokens"):
         config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens()
     return getattr(config, "num_hash_lookahead_tokens", 0)

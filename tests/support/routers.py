@@ -98,19 +98,22 @@ class Subscriber(Index):
 _IN_NAMESPACE = """
 import json, subprocess, sys, time, urllib.request
 subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-indexer = subprocess.Popen([sys.executable, "-m", "dynamo.indexer", "--port=8090"], stdout=sys.stderr)
+command = [sys.executable, "-m", "dynamo.indexer", "--port=8090"]
+indexer = subprocess.Popen(command, stdout=sys.stderr)
 direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 try:
     for line in sys.stdin:
         path, body = json.loads(line)
         headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"http://127.0.0.1:8090{path}", json.dumps(body).encode(), headers)
+        url = f"http://127.0.0.1:8090{path}"
+        request = urllib.request.Request(url, json.dumps(body).encode(), headers)
         while True:
             try:
                 print(json.dumps(json.load(direct.open(request))), flush=True)
                 break
             except OSError as error:
-                assert indexer.poll() is None and not hasattr(error, "code"), getattr(error, "read", str)()
+                is_starting = indexer.poll() is None and not hasattr(error, "code")
+                assert is_starting, getattr(error, "read", str)()
                 time.sleep(0.05)
 finally:
     indexer.kill()

@@ -1,4 +1,4 @@
-"""vLLM's real scheduler and cache configs, and both halves of the real connector, around a made-up model."""
+"""vLLM's real scheduler and cache configs, and the whole real connector, around a made-up model."""
 
 import itertools
 import json
@@ -54,9 +54,22 @@ _request_ids = itertools.count()
 
 
 def make_config(
-    directory, run_dir, *, chunk=64, max_len=256, overlap=False, prefix_caching=True, role="kv_both", drafter=None,
-    model={}, cache={}, parallel={}, load_format="dummy", events=False, **extra  # noqa: B006
-):  # fmt: skip
+    directory,
+    run_dir,
+    *,
+    chunk=64,
+    max_len=256,
+    overlap=False,
+    prefix_caching=True,
+    role="kv_both",
+    drafter=None,
+    model={},  # noqa: B006
+    cache={},  # noqa: B006
+    parallel={},  # noqa: B006
+    load_format="dummy",
+    events=False,
+    **extra,
+):
     (directory / "config.json").write_text(json.dumps(LLAMA))
     arguments = {"dtype": "float32", "max_model_len": max_len, "skip_tokenizer_init": True} | model
     config = VllmConfig(
@@ -101,7 +114,7 @@ def make_config(
 
 
 def plan_caches(config, specs, blocks, layout="LBHNC"):
-    """The scheduler's cache config and each worker's, made by vLLM's engine core from the workers' specs."""
+    """The scheduler's cache config and each worker's, as vLLM's engine core makes them."""
     config.cache_config.num_gpu_blocks_override, config.cache_config.kv_cache_layout = (
         blocks,
         layout,
@@ -147,7 +160,7 @@ def as_ranks(tp, pp, work):
 
 
 def _on_simulated_gpu(views):
-    from kvd.cli.gpu_memory import GpuMemory
+    from kvd.bench.gpu_memory import GpuMemory
 
     from .simulated_gpu import as_tensor
 
@@ -160,10 +173,8 @@ def _on_simulated_gpu(views):
 
 def _schedule_no_encoder(scheduler):
     """The made-up model has no encoder, so a request's images count only for its hashes."""
-    schedule, text_only = (
-        scheduler._try_schedule_encoder_inputs,
-        SimpleNamespace(has_encoder_inputs=False),
-    )
+    schedule = scheduler._try_schedule_encoder_inputs
+    text_only = SimpleNamespace(has_encoder_inputs=False)
     scheduler._try_schedule_encoder_inputs = lambda _, *rest, **keywords: schedule(
         text_only, *rest, **keywords
     )
@@ -293,7 +304,7 @@ class Simulator:
         return self.cached(request)
 
     def prefill(self, prompt, **keywords):
-        """As a router asks for it. Returns the params for the decoder as soon as the response is out."""
+        """Asks as a router does. Returns the decoder's params as soon as the response is out."""
         request = self.add(prompt, 1, {"do_remote_decode": True}, **keywords)
         self.run_until(request.is_finished)
         return self.params[request.request_id]
@@ -329,7 +340,7 @@ class Simulator:
             self._end_step()
 
     def discard_step(self):
-        """As vLLM does with a step in which an expert-parallel peer was lost. Its requests are aborted."""
+        """Aborts a step's requests, as vLLM does when it has lost an expert-parallel peer."""
         self._begin_step()
         self.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
 
@@ -353,7 +364,7 @@ class Simulator:
         assert self.blocks_in_use == 0
 
     def step(self):
-        """As vLLM's engine core: with async scheduling, a step is planned before the last one's output is in."""
+        """With async scheduling a step is planned before the last one's output is in."""
         if self.scheduler.has_requests():
             self._in_flight.append(self._begin_step())
             if not self._in_flight[-1][0].total_num_scheduled_tokens:
@@ -425,8 +436,8 @@ class Simulator:
         def kernel():
             sequence = right[:sure] + drafts
             if not all(
-                [shard.forward(table, start, end, sequence, right) for shard in self._shards]
-            ):  # noqa: C419
+                [shard.forward(table, start, end, sequence, right) for shard in self._shards]  # noqa: C419
+            ):
                 self._wrong.append(request_id)
 
         self._launch(kernel, delay=0.005)

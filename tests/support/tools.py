@@ -7,7 +7,7 @@ from pathlib import Path
 
 import valkey
 
-from kvd.cli import launch
+from kvd.bench import launch
 
 from . import programs
 from .daemons import free_port, until
@@ -19,7 +19,8 @@ def tool(name):
     path = Path(sys.prefix, "tools/bin", name)
     if not path.exists():
         programs.missing(
-            f"{name} is not installed; `make tools` installs it, with micromamba or conda and apt-get"
+            f"{name} is not installed; "
+            "`make tools` installs it, with micromamba or conda and apt-get"
         )
     return str(path)
 

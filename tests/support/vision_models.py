@@ -63,7 +63,7 @@ def _tokenizer():
 
 
 def make_llama4(directory):
-    """Its attention temperature rises from position 15 on, where the real models' does from 8,191."""
+    """Its attention temperature rises from position 15 on, and the real models' from 8,191."""
     text = COMMON | {"head_dim": 64, "intermediate_size_mlp": 256, "max_position_embeddings": 65536}
     text |= {
         "moe_layers": [],
@@ -90,7 +90,7 @@ def make_llama4(directory):
 
 
 def do_without_torchvision():
-    """For this process and its children. vLLM's Llama 4 imports two image functions that need it."""
+    """For this process and its children. vLLM's Llama 4 imports two functions that need it."""
     directory = Path(__file__).with_name("no_torchvision")
     os.environ["PYTHONPATH"] = os.pathsep.join(
         filter(None, [str(directory), os.environ.get("PYTHONPATH")])

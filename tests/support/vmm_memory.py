@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from kvd.cli.gpu_memory import LEGACY_STREAM
+from kvd.bench.gpu_memory import LEGACY_STREAM
 from kvd_client import Client, Layout, VmmTensors
 from kvd_client.driver import call, cu
 

@@ -2,32 +2,36 @@
 
 import sys
 
+from kvd.cli.status import TIMEOUT
+from kvd.config.settings import Settings
 from kvd_client import Client, KvdError
 
-from ...settings import Settings
-from ..status import TIMEOUT
 from . import gpus, machine, network
-from .findings import FAIL, Finding
+from .findings import Finding, Level, Status
 
 
 def run(settings: Settings) -> None:
-    status, refusal = None, None
+    status: Status = None
+    status_error = None
     try:
         with Client(settings.run_dir, timeout=TIMEOUT, operator=True) as client:
             status = client.status()
     except KvdError as error:
-        refusal = error
-    findings: list[Finding] = []
-    for part in (
-        machine.daemon(settings, status, refusal),
-        machine.check(settings, status),
-        gpus.check(),
-    ):
-        findings += part
-    findings += network.check(settings, status)
-    for each in findings:
-        print(f"{each.level:<5} {each.subject:<11}{each.found}", flush=True)
-        if each.fix:
-            print(f"{'':<12}fix: {each.fix}", flush=True)
-    if failures := sum(each.level == FAIL for each in findings):
-        sys.exit(f"kvd: {failures} of {len(findings)} checks failed")
+        status_error = error
+    findings = [
+        *machine.check_daemon(settings, status, status_error),
+        *machine.check(settings, status),
+        *gpus.check(),
+        *network.check(settings, status),
+    ]
+    for finding in findings:
+        _print(finding)
+    failures = [finding for finding in findings if finding.level is Level.FAIL]
+    if failures:
+        sys.exit(f"kvd: {len(failures)} of {len(findings)} checks failed")
+
+
+def _print(finding: Finding) -> None:
+    print(f"{finding.level:<5} {finding.subject:<11}{finding.message}", flush=True)
+    if finding.fix:
+        print(f"{'':<12}fix: {finding.fix}", flush=True)

@@ -1,187 +1,214 @@
-"""The daemon, its sockets, its memory and its files."""
+"""Checks the daemon, its sockets, its memory and its files."""
 
 import grp
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from kvd.config.settings import Settings
+from kvd.config.units import format_size
+from kvd.devices.host import COPIER
+from kvd.devices.pool import HEADROOM, available_memory, lockable_memory
 from kvd_client import KvdError, Unavailable, paths
 
-from ...devices.host import COPIER
-from ...devices.pool import HEADROOM, available_memory, lockable_memory
-from ...settings import Settings
-from ...units import format_size
-from .findings import FAIL, OK, WARN, Finding, Status
+from .findings import Finding, Status, fail, ok, warn
 from .network import usable_rdma
 
+_SOCKET_MODE = 0o660
+_STAT_BLOCK_BYTES = 512
 
-def daemon(settings: Settings, status: Status, refusal: KvdError | None) -> Iterator[Finding]:
+
+def check_daemon(settings: Settings, status: Status, error: KvdError | None) -> Iterator[Finding]:
+    """Check the daemon itself. If there is no `status`, `error` says why."""
+    run_dir = settings.run_dir
     if status:
-        yield Finding(
-            OK, "daemon", f"kvd {status['version']}, pid {status['pid']}, in {settings.run_dir}"
-        )
+        yield ok("daemon", f"kvd {status['version']}, pid {status['pid']}, in {run_dir}")
         if status["paused"]:
-            yield Finding(
-                WARN, "daemon", "it is paused, so every lookup misses", "run `kvd resume`"
-            )
-        for line in status["cannot_share"]:
-            yield Finding(WARN, "engines", line, "start the engines alike in those fields")
-    elif isinstance(refusal, Unavailable):
-        yield Finding(
-            WARN, "daemon", f"none answers in {settings.run_dir}; checking whether one could start"
-        )
+            yield warn("daemon", "it is paused, so every lookup misses", "run `kvd resume`")
+        for conflict in status["cannot_share"]:
+            yield warn("engines", conflict, "start the engines alike in those fields")
+    elif isinstance(error, Unavailable):
+        yield warn("daemon", f"none answers in {run_dir}; checking whether one could start")
     else:
-        yield Finding(FAIL, "daemon", str(refusal), "read its log, and restart it")
-    if (status["copier"] if status else COPIER) != "native":
-        yield Finding(
-            WARN,
-            "copies",
-            "host copies use numpy, which is slow",
-            "reinstall kvd with a C compiler present",
-        )
+        yield fail("daemon", str(error), "read its log, and restart it")
+    copier = status["copier"] if status else COPIER
+    if copier != "native":
+        fix = "reinstall kvd with a C compiler present"
+        yield warn("copies", "host copies use numpy, which is slow", fix)
 
 
 def check(settings: Settings, status: Status) -> Iterator[Finding]:
-    size = status["pool"]["capacity_bytes"] if status else settings.pool_size
-    path = (
-        (status["pool"]["file"] and Path(status["pool"]["file"])) if status else settings.pool_file
-    )
-    needed = 0 if status else max(0, size - _allocated(path))
-    yield _sockets(settings.run_dir)
-    yield _memory(status, needed)
-    yield _memlock(status, size)
-    yield _pool_file(path, needed, is_ours=bool(status))
-    if status and (disk := status["disk"]):
-        yield _disk(Path(disk["dir"]), disk["capacity_bytes"] - disk["used_bytes"])
-    elif not status and settings.disk_dir and not _can_make_files(settings.disk_dir):
-        yield Finding(
-            FAIL, "disk", f"cannot make files in {settings.disk_dir}", "give a writable --disk-dir"
-        )
-    elif not status and settings.disk_dir and settings.disk_size:
-        yield _disk(
-            settings.disk_dir,
-            settings.disk_size - sum(map(_allocated, settings.disk_dir.glob("*"))),
-        )
+    if status:
+        pool_size = status["pool"]["capacity_bytes"]
+        pool_file = Path(status["pool"]["file"]) if status["pool"]["file"] else None
+        needed = 0  # The running daemon already has its pool.
+    else:
+        pool_size = settings.pool_size
+        pool_file = settings.pool_file
+        needed = max(0, pool_size - _allocated_bytes(pool_file))
+    yield _check_sockets(settings.run_dir)
+    yield _check_memory(status, needed)
+    yield _check_memlock(status, pool_size)
+    yield _check_pool_file(pool_file, needed, is_in_use=bool(status))
+    yield from _check_disk_tier(settings, status)
 
 
-def _sockets(run_dir: Path) -> Finding:
+def _check_sockets(run_dir: Path) -> Finding:
     try:
-        found = {name: (run_dir / name).stat() for name in (paths.LIFELINE, paths.REQUESTS)}
+        sockets = {name: (run_dir / name).stat() for name in (paths.LIFELINE, paths.REQUESTS)}
     except PermissionError:
-        return Finding(
-            FAIL,
-            "sockets",
-            f"this user cannot enter {run_dir}",
-            "run as the daemon's user, or in its group",
-        )
+        fix = "run as the daemon's user, or in its group"
+        return fail("sockets", f"this user cannot enter {run_dir}", fix)
     except OSError:
         if _can_make_files(run_dir):
-            return Finding(OK, "sockets", f"can be made in {run_dir}")
-        return Finding(
-            FAIL,
-            "sockets",
-            f"cannot be made in {run_dir}",
-            "make that directory, or give another --run-dir",
-        )
-    for name, each in found.items():
-        if (mode := stat.S_IMODE(each.st_mode)) != 0o660:
-            effect = "lets anybody read the cache" if mode & 0o002 else "may lock engines out"
-            return Finding(
-                FAIL,
-                "sockets",
-                f"the mode {mode:o} of {name} {effect}",
-                f"chmod 660 {run_dir / name}",
-            )
-    group = str(gid := found[paths.LIFELINE].st_gid)
-    with suppress(KeyError):
-        group = grp.getgrgid(gid).gr_name
+            return ok("sockets", f"can be made in {run_dir}")
+        fix = "make that directory, or give another --run-dir"
+        return fail("sockets", f"cannot be made in {run_dir}", fix)
+
+    for name, socket in sockets.items():
+        mode = stat.S_IMODE(socket.st_mode)
+        if mode != _SOCKET_MODE:
+            is_public = mode & stat.S_IWOTH
+            effect = "lets anybody read the cache" if is_public else "may lock engines out"
+            fix = f"chmod 660 {run_dir / name}"
+            return fail("sockets", f"the mode {mode:o} of {name} {effect}", fix)
+
+    gid = sockets[paths.LIFELINE].st_gid
+    group = _group_name(gid)
     if not os.access(run_dir / paths.LIFELINE, os.W_OK):
-        return Finding(FAIL, "sockets", "this user cannot use them", f"add it to the group {group}")
-    if not (directory := run_dir.stat()).st_mode & (0o011 if directory.st_gid == gid else 0o001):
+        return fail("sockets", "this user cannot use them", f"add it to the group {group}")
+    if not _group_can_enter(run_dir, gid):
         fix = f"chgrp {group} {run_dir} && chmod g+x {run_dir}"
-        return Finding(WARN, "sockets", f"the group {group} cannot enter {run_dir}", fix)
-    return Finding(OK, "sockets", f"open to the daemon's user and the group {group}")
+        return warn("sockets", f"the group {group} cannot enter {run_dir}", fix)
+    return ok("sockets", f"open to the daemon's user and the group {group}")
 
 
-def _memory(status: Status, needed: int) -> Finding:
-    available, bound = status["limits"]["memory"] if status else available_memory()
-    found = f"{bound} has {format_size(available)} available"
-    found += f", and the pool needs {format_size(needed)}" if needed else " beside the pool"
+def _check_memory(status: Status, needed: int) -> Finding:
+    available, limited_by = status["limits"]["memory"] if status else available_memory()
+    message = f"{limited_by} has {format_size(available)} available"
+    if needed:
+        message += f", and the pool needs {format_size(needed)}"
+    else:
+        message += " beside the pool"
     if needed + HEADROOM <= available:
-        return Finding(OK, "memory", found)
-    more = "raise MemoryMax= or the container's memory limit" if "cgroup" in bound else "add memory"
-    return Finding(FAIL, "memory", found, f"lower --pool-size, or {more}")
+        return ok("memory", message)
+    if "cgroup" in limited_by:
+        fix = "lower --pool-size, or raise MemoryMax= or the container's memory limit"
+    else:
+        fix = "lower --pool-size, or add memory"
+    return fail("memory", message, fix)
 
 
-def _memlock(status: Status, size: int) -> Finding:
+def _check_memlock(status: Status, pool_size: int) -> Finding:
     limit = status["limits"]["memlock"] if status else lockable_memory()
-    if limit is None or limit >= size:
-        return Finding(OK, "memlock", "covers the pool")
+    if limit is None or limit >= pool_size:
+        return ok("memlock", "covers the pool")
     if not usable_rdma(status):
-        return Finding(
-            OK, "memlock", f"{format_size(limit)}; only RDMA would need it to cover the pool"
-        )
+        return ok("memlock", f"{format_size(limit)}; only RDMA would need it to cover the pool")
+    message = f"{format_size(limit)}, and RDMA must lock {format_size(pool_size)}"
     fix = "set LimitMEMLOCK=infinity or `ulimit -l unlimited`, or grant IPC_LOCK"
-    return Finding(
-        FAIL, "memlock", f"{format_size(limit)}, and RDMA must lock {format_size(size)}", fix
-    )
+    return fail("memlock", message, fix)
 
 
-def _pool_file(path: Path | None, needed: int, *, is_ours: bool) -> Finding:
+def _check_pool_file(path: Path | None, needed: int, *, is_in_use: bool) -> Finding:
     if not path:
-        return Finding(OK, "pool file", "none, so the pool goes with the daemon")
-    place = _nearest(path.parent)
+        return ok("pool file", "none, so the pool goes with the daemon")
+    directory = _nearest_existing(path.parent)
+    # If a daemon already uses the file, this user's permissions do not matter.
+    if not is_in_use:
+        if not _can_make_files(directory):
+            fix = "give it a directory there"
+            return fail("pool file", f"this user cannot write in {directory}", fix)
+        if os.path.exists(path) and path.stat().st_uid != os.geteuid():
+            fix = "run this as the daemon's user, or chown it"
+            return fail("pool file", f"{path} is another user's", fix)
+
+    space = os.statvfs(directory)
+    free = space.f_bavail * space.f_frsize
+    has_size_limit = space.f_blocks > 0
+    if has_size_limit and needed > free:
+        message = (
+            f"{directory} has {format_size(free)} free, and the pool needs {format_size(needed)}"
+        )
+        fix = "lower --pool-size, or enlarge it: mount -o remount,size=..."
+        return fail("pool file", message, fix)
+
+    file_system = _file_system_type(directory)
+    if file_system not in ("tmpfs", "hugetlbfs"):
+        message = f"{path} is on {file_system}: stores wear its disk, and a GPU cannot pin it"
+        fix = "put it on tmpfs or hugetlbfs, such as /dev/shm/kvd.pool"
+        return fail("pool file", message, fix)
+    return ok("pool file", f"{path}, on {file_system}")
+
+
+def _check_disk_tier(settings: Settings, status: Status) -> Iterator[Finding]:
+    if status:
+        disk = status["disk"]
+        if disk:
+            yield _check_disk_space(Path(disk["dir"]), disk["capacity_bytes"] - disk["used_bytes"])
+    elif settings.disk_dir and settings.disk_size:
+        directory = settings.disk_dir
+        if _can_make_files(directory):
+            used = sum(_allocated_bytes(path) for path in directory.glob("*"))
+            yield _check_disk_space(directory, settings.disk_size - used)
+        else:
+            yield fail("disk", f"cannot make files in {directory}", "give a writable --disk-dir")
+
+
+def _check_disk_space(directory: Path, needed: int) -> Finding:
+    free = psutil.disk_usage(str(_nearest_existing(directory))).free
+    if free >= needed:
+        return ok("disk", f"{directory} has room for the disk tier")
+    message = (
+        f"{directory} has {format_size(free)} free, "
+        f"and the disk tier may take {format_size(needed)} more"
+    )
+    return fail("disk", message, "lower --disk-size, or make room")
+
+
+def _group_name(gid: int) -> str:
+    try:
+        return grp.getgrgid(gid).gr_name
+    except KeyError:
+        return str(gid)
+
+
+def _group_can_enter(directory: Path, gid: int) -> bool:
+    info = directory.stat()
+    if info.st_gid == gid and info.st_mode & stat.S_IXGRP:
+        return True
+    return bool(info.st_mode & stat.S_IXOTH)
+
+
+def _file_system_type(directory: Path) -> str:
+    resolved = directory.resolve()
     mounts = [
-        each
-        for each in psutil.disk_partitions(all=True)
-        if place.resolve().is_relative_to(each.mountpoint)
+        mount
+        for mount in psutil.disk_partitions(all=True)
+        if resolved.is_relative_to(mount.mountpoint)
     ]
-    kind = max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype
-    system = os.statvfs(place)
-    if not (is_ours or _can_make_files(place)):
-        return Finding(
-            FAIL, "pool file", f"this user cannot write in {place}", "give it a directory there"
-        )
-    if not is_ours and os.path.exists(path) and path.stat().st_uid != os.geteuid():
-        return Finding(
-            FAIL,
-            "pool file",
-            f"{path} is another user's",
-            "run this as the daemon's user, or chown it",
-        )
-    if system.f_blocks and needed > (free := system.f_bavail * system.f_frsize):
-        found = f"{place} has {format_size(free)} free, and the pool needs {format_size(needed)}"
-        return Finding(
-            FAIL, "pool file", found, "lower --pool-size, or enlarge it: mount -o remount,size=..."
-        )
-    if kind not in ("tmpfs", "hugetlbfs"):
-        found = f"{path} is on {kind}: stores wear its disk, and a GPU cannot pin it"
-        return Finding(
-            FAIL, "pool file", found, "put it on tmpfs or hugetlbfs, such as /dev/shm/kvd.pool"
-        )
-    return Finding(OK, "pool file", f"{path}, on {kind}")
+    # The deepest mount point applies. Of two mounts at the same point, the later hides the earlier.
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype
 
 
-def _disk(path: Path, needed: int) -> Finding:
-    if (free := psutil.disk_usage(str(_nearest(path))).free) >= needed:
-        return Finding(OK, "disk", f"{path} has room for the disk tier")
-    found = f"{path} has {format_size(free)} free, and the disk tier may take {format_size(needed)} more"
-    return Finding(FAIL, "disk", found, "lower --disk-size, or make room")
+def _allocated_bytes(path: Path | None) -> int:
+    """Return the space that a file takes, which is 0 if there is no such file."""
+    if path is None:
+        return 0
+    try:
+        return path.stat().st_blocks * _STAT_BLOCK_BYTES
+    except OSError:
+        return 0
 
 
-def _allocated(path: Path | None) -> int:
-    with suppress(OSError):
-        return path.stat().st_blocks * 512 if path else 0
-    return 0
-
-
-def _nearest(path: Path) -> Path:
-    return next(each for each in (path, *path.parents) if os.path.exists(each))
+def _nearest_existing(path: Path) -> Path:
+    return next(ancestor for ancestor in (path, *path.parents) if os.path.exists(ancestor))
 
 
 def _can_make_files(directory: Path) -> bool:
-    return (place := _nearest(directory)).is_dir() and os.access(place, os.W_OK | os.X_OK)
+    """Tell whether this user can create files in the directory, or else create the directory."""
+    existing = _nearest_existing(directory)
+    return existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)

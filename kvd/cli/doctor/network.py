@@ -1,108 +1,121 @@
-"""UCX, the peers and the directory."""
+"""Checks UCX, the peers and the directory."""
 
 import asyncio
 import os
 from collections.abc import Iterator
 from typing import Any
 
-from ...cluster.addresses import own_addresses, resolve
-from ...cluster.secret import read_secrets
-from ...cluster.store import Store
-from ...cluster.transports import is_rdma
-from ...cluster.tuning import rdma_devices, rdma_hardware, tune
-from ...cluster.ucx import Ucx
-from ...errors import StartError
-from ...settings import Settings
-from ...units import Address
-from .findings import FAIL, OK, WARN, Finding, Status
+from kvd.cluster.secret import read_secrets
+from kvd.cluster.valkey_client import ValkeyClient
+from kvd.config.errors import StartError
+from kvd.config.settings import Settings
+from kvd.config.units import Address
+from kvd.transport.addresses import own_addresses, resolve
+from kvd.transport.transports import is_rdma
+from kvd.transport.tuning import rdma_devices, rdma_hardware, tune
+from kvd.transport.ucx import Ucx
 
-_RDMA = "install a UCX that has RDMA, set RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=true, and expose /dev/infiniband"
+from .findings import Finding, Level, Status, fail, ok, warn
+
+_RDMA_FIX = (
+    "install a UCX that has RDMA, set RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=true, "
+    "and expose /dev/infiniband"
+)
+_DIRECTORY_FIX = "check that it runs, and the address, password and certificate"
+_HEALTHY_PEER_STATES = ("up", "leaving", "connecting")
 
 
 def usable_rdma(status: Status) -> list[str]:
+    """Return the RDMA ports that the running daemon can use, or that a new one could."""
     return list(status["limits"]["rdma"]) if status else rdma_devices()
 
 
 def check(settings: Settings, status: Status) -> Iterator[Finding]:
     if status and status["listen"]:
-        yield _transports(status["ucx_devices"], status, required=status["require_rdma"])
-        yield from (_peer(each, status) for each in status["peers"] if each["state"] != "self")
-        if (directory := status["directory"]) and directory["state"] == "up":
-            yield Finding(
-                OK, "directory", f"{directory['url']} lists {directory['members']} members"
-            )
-        elif directory:
-            yield _directory_failed(
-                f"{directory['url']} is {directory['state']}: {directory['detail']}"
-            )
+        yield from _check_running(status)
     elif not status and settings.listen:
-        yield from asyncio.run(_before_start(settings, settings.listen))
+        yield from asyncio.run(_check_before_start(settings, settings.listen))
     else:
-        yield Finding(OK, "peers", "none, since the daemon does not listen")
+        yield ok("peers", "none, since the daemon does not listen")
 
 
-def _transports(devices: str, status: Status, *, required: bool) -> Finding:
+def _check_running(status: dict[str, Any]) -> Iterator[Finding]:
+    yield _check_transports(status["ucx_devices"], status, require_rdma=status["require_rdma"])
+    for peer in status["peers"]:
+        if peer["state"] != "self":
+            yield _check_peer(peer, status)
+    directory = status["directory"]
+    if not directory:
+        return
+    if directory["state"] == "up":
+        yield ok("directory", f"{directory['url']} lists {directory['members']} members")
+    else:
+        message = f"{directory['url']} is {directory['state']}: {directory['detail']}"
+        yield fail("directory", message, _DIRECTORY_FIX)
+
+
+def _check_transports(devices: str, status: Status, *, require_rdma: bool) -> Finding:
     if usable_rdma(status):
-        return Finding(OK, "ucx", f"RDMA and TCP, on {devices}")
-    if required or rdma_hardware():
-        return Finding(
-            FAIL if required else WARN, "ucx", f"only TCP, on {devices}, and no RDMA", _RDMA
-        )
-    return Finding(OK, "ucx", f"TCP, on {devices}")
+        return ok("ucx", f"RDMA and TCP, on {devices}")
+    if require_rdma or rdma_hardware():
+        level = Level.FAIL if require_rdma else Level.WARN
+        return Finding(level, "ucx", f"only TCP, on {devices}, and no RDMA", _RDMA_FIX)
+    return ok("ucx", f"TCP, on {devices}")
 
 
-def _peer(peer: dict[str, Any], status: Status) -> Finding:
-    address, state, transport = peer["address"], peer["state"], peer["transport"]
-    if state not in ("up", "leaving", "connecting"):
+def _check_peer(peer: dict[str, Any], status: Status) -> Finding:
+    address = peer["address"]
+    state = peer["state"]
+    transport = peer["transport"]
+    if state not in _HEALTHY_PEER_STATES:
+        # The detail is either "cause; fix" or only a cause.
         cause, _, fix = peer["detail"].rpartition("; ")
-        found = f"{address} is {state.replace('_', ' ')}: {cause or fix}"
-        return Finding(
-            FAIL,
-            "peer",
-            found,
-            fix if cause else "run `kvd doctor` there, and check the network between",
-        )
-    if transport and usable_rdma(status) and not is_rdma(transport):
-        return Finding(
-            WARN, "peer", f"{address} is reached over {transport}", f"on that node, {_RDMA}"
-        )
-    return Finding(OK, "peer", f"{address} is {state}{transport and f' over {transport}'}")
+        if not cause:
+            cause = fix
+            fix = "run `kvd doctor` there, and check the network between"
+        return fail("peer", f"{address} is {state.replace('_', ' ')}: {cause}", fix)
+    if not transport:
+        return ok("peer", f"{address} is {state}")
+    if usable_rdma(status) and not is_rdma(transport):
+        return warn("peer", f"{address} is reached over {transport}", f"on that node, {_RDMA_FIX}")
+    return ok("peer", f"{address} is {state} over {transport}")
 
 
-def _directory_failed(found: str) -> Finding:
-    return Finding(
-        FAIL, "directory", found, "check that it runs, and the address, password and certificate"
-    )
-
-
-async def _before_start(settings: Settings, listen: Address) -> list[Finding]:
+async def _check_before_start(settings: Settings, listen: Address) -> list[Finding]:
+    """Take the steps with which a daemon joins the cluster, but contact no peer."""
+    directory = None
     try:
-        _, host = await own_addresses(settings, listen)
+        host = (await own_addresses(settings, listen)).advertised_host
         if settings.secret_file:
             read_secrets(settings.secret_file)
-        store = settings.directory and Store(settings, settings.directory, 0)
+        if settings.directory:
+            directory = ValkeyClient(settings, settings.directory, boot=0)
         tune(host)
         Ucx(settings.peer_timeout, require_rdma=False).stop()
     except StartError as error:
         cause, _, fix = str(error).rpartition("; ")
-        return [Finding(FAIL, "cluster", cause, fix)]
-    findings = [_transports(os.environ["UCX_NET_DEVICES"], None, required=settings.require_rdma)]
+        return [fail("cluster", cause, fix)]
+    devices = os.environ["UCX_NET_DEVICES"]
+    findings = [_check_transports(devices, None, require_rdma=settings.require_rdma)]
     for name in settings.peer:
-        try:
-            findings.append(
-                Finding(OK, "peer", f"{name} has {len(await resolve(name, host))} addresses")
-            )
-        except OSError as error:
-            findings.append(
-                Finding(
-                    FAIL, "peer", f"{name} does not resolve ({error})", "correct --peer, or the DNS"
-                )
-            )
-    if store:
-        try:
-            await store.read([])
-            findings.append(Finding(OK, "directory", f"{store.name} answers"))
-        except OSError as error:
-            findings.append(_directory_failed(f"{store.name}: {error}"))
-        await store.close()
+        findings.append(await _check_peer_name(name, host))
+    if directory:
+        findings.append(await _check_directory(directory))
+        await directory.close()
     return findings
+
+
+async def _check_peer_name(name: Address, own_host: str) -> Finding:
+    try:
+        addresses = await resolve(name, like=own_host)
+    except OSError as error:
+        return fail("peer", f"{name} does not resolve ({error})", "correct --peer, or the DNS")
+    return ok("peer", f"{name} has {len(addresses)} addresses")
+
+
+async def _check_directory(directory: ValkeyClient) -> Finding:
+    try:
+        await directory.read([])
+    except OSError as error:
+        return fail("directory", f"{directory.name}: {error}", _DIRECTORY_FIX)
+    return ok("directory", f"{directory.name} answers")

@@ -8,23 +8,30 @@ from numpy.typing import NDArray
 Loop = NewType("Loop", object)
 Mapping = NewType("Mapping", object)
 Failure = tuple[str | None, int]
-"""A function of the driver and its CUresult, or `(None, 0)`."""
+"""The name of the driver function that failed and its CUresult, or `(None, 0)` if none failed."""
 
 MOST_BATCHES: int
 KERNEL_RECTANGLES: int
 
 def new_loop(driver: bytes, loads: bytes, stores: bytes, ended_fd: int, /) -> Loop:
-    """Packed pointers: the driver's functions, and each direction's stream and MOST_BATCHES events."""
+    """Create a loop from arrays of packed pointers.
+
+    `driver` has the driver's functions. `loads` and `stores` each have a stream and MOST_BATCHES
+    events. The loop signals the eventfd `ended_fd` when jobs end.
+    """
 
 def run(loop: Loop, /) -> tuple[Failure, Failure] | None:
-    """Returns None after `stop`. If the context is ruined, gives the failure and that of the recovery."""
+    """Run the loop until `stop`, and return None.
+
+    If the context breaks, return the original failure and the failure of the attempt to recover.
+    """
 
 def pause(loop: Loop, /) -> None:
-    """Returns once no batch is queued. None is queued again until `resume`."""
+    """Wait until no batch is queued on the GPU, and queue none until `resume`."""
 
 def resume(loop: Loop, /) -> None: ...
 def stop(loop: Loop, /) -> None:
-    """Only when every job has ended."""
+    """Make `run` return. Call this only after every job has ended."""
 
 def new_mapping(
     gpu_address: int,
@@ -36,10 +43,13 @@ def new_mapping(
     event: int,
     /,
 ) -> Mapping:
-    """With a `kernel` of 0, the copy engines are used. `event` is `fence`, already opened."""
+    """Describe an engine's memory to the loop.
+
+    A `kernel` of 0 selects the copy engines. `event` is the handle `fence`, already opened.
+    """
 
 def fences(mapping: Mapping, /) -> list[int]:
-    """The events that have been opened. Only when the mapping has no job."""
+    """Return the events that have been opened. Call this only while the mapping has no job."""
 
 def cancel(loop: Loop, mapping: Mapping, /) -> None: ...
 def submit(
@@ -53,12 +63,15 @@ def submit(
     descriptors: NDArray[np.int64],
     /,
 ) -> None:
-    """The caller keeps the mapping alive until the job has ended."""
+    """Queue a job. The caller must keep the mapping alive until the job has ended."""
 
 def take_ended(loop: Loop, /) -> list[tuple[int, bool, Failure]]:
-    """Each job's number, whether its fence timed out, and its failure."""
+    """Return each ended job's number, whether its fence timed out, and its failure."""
 
 def plan_store(
     descriptors: NDArray[np.int64], max_pitch: int, chunk_bytes: int, /
 ) -> list[tuple[int, ...]]:
-    """The copies that the copy engines would get, as descriptors. One of a single row is a 1D copy."""
+    """Return the copies that the copy engines would be given, as descriptors.
+
+    A descriptor with a single row stands for a 1D copy.
+    """

@@ -1,4 +1,13 @@
-"""Hands jobs to one GPU's native copy loop, and their outcomes back to the event loop."""
+"""Hands jobs to one GPU's native copy loop, and their outcomes back to the event loop.
+
+The native loop runs on a thread of its own, without the GIL. `submit` gives it a numbered job. When
+jobs end, it signals an eventfd, and the event loop collects them and resolves their futures.
+
+What must stay true:
+- Only the event loop touches the table of jobs and their futures.
+- A job keeps its mapping alive until the native loop has reported its end.
+- If the CUDA context cannot be recovered after a failure, the daemon exits.
+"""
 
 import asyncio
 import itertools
@@ -7,17 +16,18 @@ import struct
 import threading
 from typing import NamedTuple
 
+from kvd.config.errors import die
+from kvd.devices import numa
+from kvd.devices.mapping import Mapping
+from kvd.devices.rectangles import Descriptors, Direction
 from kvd_client import driver
 from kvd_client.driver import CudaError, call, cu, current
 from kvd_client.errors import TransferFailed
 
-from ...errors import die
-from .. import numa
-from ..mapping import Mapping
-from ..rectangles import Descriptors, Direction
 from . import _loop
 
-# In the order of `Driver` in native/driver.h, each with the CUDA version whose signature it has.
+# The driver functions that the native loop calls, in the order of `Driver` in native/driver.h. The
+# number is the CUDA version whose signature the loop expects.
 _ENTRY_POINTS = {
     "cuEventQuery": 12000,
     "cuEventRecord": 12000,
@@ -37,7 +47,7 @@ class _Job(NamedTuple):
 
 
 class Copier:
-    """`submit` and `cancel` are for the event loop. Everything else blocks."""
+    """Call `submit` and `cancel` on the event loop. The other methods block."""
 
     def __init__(
         self, name: str, context: object, cpus: set[int], event_loop: asyncio.AbstractEventLoop
@@ -81,14 +91,14 @@ class Copier:
         _loop.cancel(self._native, native)
 
     def pause(self) -> None:
-        """Returns once no batch is queued on the GPU."""
+        """Wait until no batch is queued on the GPU, and queue none until `resume`."""
         _loop.pause(self._native)
 
     def resume(self) -> None:
         _loop.resume(self._native)
 
     def stop(self) -> None:
-        """Only when every job has ended. The streams and events go with the context."""
+        """Stop the loop, once every job has ended. Releasing the context frees its streams."""
         _loop.stop(self._native)
         self._thread.join()
         self._event_loop.call_soon_threadsafe(self._stop_listening)
@@ -100,22 +110,26 @@ class Copier:
     def _run(self, context: object, cpus: set[int]) -> None:
         numa.run_on(cpus)
         with current(context):
-            ruin = _loop.run(self._native)
-        if ruin:
-            failure, recovery = map(_error_of, ruin)
-            die(f"the CUDA context on {self._name} is ruined ({failure}, then {recovery})")
+            failures = _loop.run(self._native)
+        if failures:
+            copy_failure, recovery_failure = failures
+            die(
+                f"the CUDA context on {self._name} is ruined "
+                f"({_error_of(copy_failure)}, then {_error_of(recovery_failure)})"
+            )
 
     def _finish_ended(self) -> None:
         os.eventfd_read(self._ended_fd)
         for number, timed_out, failure in _loop.take_ended(self._native):
             job = self._jobs.pop(number)
             try:
-                # Even after the last batch: what a dead worker's fence says is undefined.
+                # Check even if every batch ran, because a dead worker's fence cannot be trusted.
                 job.mapping.check()
                 if timed_out:
                     raise TransferFailed("the engine's GPU work did not end within fence_timeout")
-                if error := _error_of(failure):
-                    raise TransferFailed(f"CUDA failed on {self._name} ({error})")
+                cuda_error = _error_of(failure)
+                if cuda_error:
+                    raise TransferFailed(f"CUDA failed on {self._name} ({cuda_error})")
             except TransferFailed as error:
                 job.future.set_exception(error)
             else:
@@ -123,15 +137,19 @@ class Copier:
 
 
 def _entry_points() -> bytes:
+    """Pack the driver functions' addresses, with 0 for an optional one that the driver lacks."""
     driver_version = call("cuDriverGetVersion")
-    addresses = [
-        0 if name in _OPTIONAL and driver_version < version else driver.entry_point(name, version)
-        for name, version in _ENTRY_POINTS.items()
-    ]
+    addresses = []
+    for name, version in _ENTRY_POINTS.items():
+        if name in _OPTIONAL and driver_version < version:
+            addresses.append(0)
+        else:
+            addresses.append(driver.entry_point(name, version))
     return _pack(addresses)
 
 
 def _new_lane() -> bytes:
+    """Create and pack the stream for one direction, and an event for each batch in flight."""
     stream = call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
     flags = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
     events = [call("cuEventCreate", flags) for _ in range(_loop.MOST_BATCHES)]

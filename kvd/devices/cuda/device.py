@@ -1,21 +1,33 @@
-"""Takes a GPU when its first engine attaches, and leaves it with the last."""
+"""Opens engines' GPU memory, and holds a CUDA context on each GPU only while it is needed.
+
+A context takes GPU memory, so the daemon creates one when the first engine on a GPU attaches, and
+releases it when the last user has gone. `Gpu.users` counts the open mappings and the holds of
+`Mapping.hold_device`. The first context also pins the pool.
+
+What must stay true:
+- Contexts and the pinning change only under one lock, and the blocking calls run on other threads.
+- `Gpu.users` changes only on the event loop.
+- Before the context that has pinned the pool is released, the pinning moves to a GPU that is still
+  in use, if there is one.
+"""
 
 import asyncio
 import logging
 import os
 from collections.abc import Sequence
-from typing import Any
 
+from kvd.config.errors import die
+from kvd.config.settings import Settings
+from kvd.config.units import format_size
+from kvd.devices.pool import Pool
+from kvd.devices.rectangles import Shard
+from kvd.metrics.status import GpuStatus
+from kvd.rpc.tasks import spawn
 from kvd_client.driver import CudaError, call, gpu_name
 from kvd_client.errors import AttachFailed, KvdError
 from kvd_client.layout import Layout
 from kvd_client.wire import CudaMemory, GpuMemory
 
-from ...errors import die
-from ...settings import Settings
-from ...units import format_size
-from ..pool import Pool
-from ..rectangles import Share
 from . import imports
 from .gpu import Gpu
 from .mapping import CudaMapping
@@ -26,72 +38,67 @@ log = logging.getLogger(__name__)
 
 class CudaDevice:
     def __init__(self, pool: Pool, settings: Settings) -> None:
-        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # the indices of nvidia-smi
+        # Number the GPUs as nvidia-smi does, since `exclude_gpu` uses those indices.
+        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
         self._pool = pool
         self._event_loop = asyncio.get_running_loop()
         self._settings = settings
         self._pinning = Pinning(pool)
         self._gpus: dict[str, Gpu] = {}
-        self._changing = asyncio.Lock()  # contexts and the pinning
-        self._leaving: set[asyncio.Task[None]] = set()
+        self._lock = asyncio.Lock()
 
-    def describe(self) -> list[dict[str, Any]]:
-        return [
-            {"uuid": name, "context_bytes": gpu.context_bytes} for name, gpu in self._gpus.items()
-        ]
+    def describe(self) -> list[GpuStatus]:
+        return [GpuStatus(uuid, gpu.context_bytes) for uuid, gpu in self._gpus.items()]
 
     async def map(
-        self, memory: GpuMemory, fds: Sequence[int], layouts: Sequence[Layout], share: Share
+        self, memory: GpuMemory, fds: Sequence[int], layouts: Sequence[Layout], shard: Shard
     ) -> CudaMapping:
+        """Open an engine's memory, creating a context on its GPU if there is none yet."""
         if not isinstance(memory, CudaMemory):
             await asyncio.to_thread(imports.require_mapped, memory, layouts)
-        async with self._changing:
+        async with self._lock:
             is_new = memory.gpu not in self._gpus
             if is_new:
-                self._gpus[memory.gpu] = await asyncio.to_thread(self._take, memory.gpu)
+                self._gpus[memory.gpu] = await asyncio.to_thread(self._open_gpu, memory.gpu)
             gpu = self._gpus[memory.gpu]
             gpu.users += 1
             try:
-                return await asyncio.to_thread(self._open, gpu, memory, fds, share, is_new)
+                return await asyncio.to_thread(self._open_mapping, gpu, memory, fds, shard, is_new)
             except KvdError:
-                self._leave(gpu)
+                self._remove_user(gpu)
                 raise
 
-    def _take(self, name: str) -> Gpu:
+    def _open_gpu(self, name: str) -> Gpu:
         try:
             call("cuInit", 0)
             devices = [call("cuDeviceGet", index) for index in range(call("cuDeviceGetCount"))]
             names = [gpu_name(device) for device in devices]
         except CudaError as error:
-            names, seen = [], f"none ({error})"
-        else:
-            seen = ", ".join(names)
+            raise _not_visible(name, visible=f"none ({error})") from None
         if name not in names:
-            raise AttachFailed(
-                f"{name} is not visible to the daemon, which sees {seen}. Give the daemon all of the node's GPUs: "
-                "unset its CUDA_VISIBLE_DEVICES, and in a container set NVIDIA_VISIBLE_DEVICES=all"
-            )
+            raise _not_visible(name, visible=", ".join(names))
         index = names.index(name)
-        if {name, str(index)} & set(self._settings.exclude_gpu):
+        excluded = self._settings.exclude_gpu
+        if name in excluded or str(index) in excluded:
             raise AttachFailed(f"GPU {index} ({name}) is in the daemon's exclude_gpu setting")
         try:
             return Gpu(name, devices[index], self._event_loop)
         except CudaError as error:
             raise AttachFailed(
-                f"cannot make a context on {name} ({error}). Leave 1 GiB of it free (--gpu-memory-utilization), "
-                "and keep it out of exclusive compute mode"
+                f"cannot make a context on {name} ({error}). Leave 1 GiB of it free "
+                "(--gpu-memory-utilization), and keep it out of exclusive compute mode"
             ) from None
 
-    def _open(
-        self, gpu: Gpu, memory: GpuMemory, fds: Sequence[int], share: Share, is_new: bool
+    def _open_mapping(
+        self, gpu: Gpu, memory: GpuMemory, fds: Sequence[int], shard: Shard, is_new: bool
     ) -> CudaMapping:
         try:
             if self._pinning.context is None:
                 self._pinning.pin(gpu.context)
         except CudaError as error:
             raise AttachFailed(
-                f"cannot pin the pool ({error}). Lower --pool-size, raise the daemon's memlock limit, "
-                "or leave more GPU memory free for its page tables"
+                f"cannot pin the pool ({error}). Lower --pool-size, raise the daemon's "
+                "memlock limit, or leave more GPU memory free for its page tables"
             ) from None
         try:
             if is_new:
@@ -105,38 +112,50 @@ class CudaDevice:
                 gpu,
                 memory,
                 fds,
-                share,
+                shard,
                 self._pool.address,
                 self._settings,
-                lambda: self._leave(gpu),
+                lambda: self._remove_user(gpu),
             )
         except CudaError as error:
             raise AttachFailed(f"cannot use {gpu.name} ({error})") from None
 
-    def _leave(self, gpu: Gpu) -> None:
-        """In the background, since unpinning is slow and the engine's memory is already closed."""
+    def _remove_user(self, gpu: Gpu) -> None:
+        """Count one user less, and release the GPU if that was the last.
+
+        The release runs in the background, because unpinning is slow and no engine waits for it.
+        """
         gpu.users -= 1
-        self._leaving.add(task := asyncio.create_task(self._release_if_unused(gpu)))
-        task.add_done_callback(self._leaving.discard)
+        spawn("releasing a GPU", self._release_if_unused(gpu))
 
     async def _release_if_unused(self, gpu: Gpu) -> None:
-        async with self._changing:
-            if not gpu.users and self._gpus.get(gpu.name) is gpu:
-                heir = next((other for other in self._gpus.values() if other.users), None)
-                await asyncio.to_thread(self._release, gpu, heir)
-                del self._gpus[gpu.name]
-                log.info("released %s", gpu.name)
+        async with self._lock:
+            already_released = self._gpus.get(gpu.name) is not gpu
+            if gpu.users or already_released:
+                return
+            successor = next((other for other in self._gpus.values() if other.users), None)
+            await asyncio.to_thread(self._release, gpu, successor)
+            del self._gpus[gpu.name]
+            log.info("released %s", gpu.name)
 
-    def _hand_over_pinning(self, heir: Gpu | None) -> None:
-        if heir:
-            self._pinning.move_to(heir.context, [gpu.copier for gpu in self._gpus.values()])
+    def _hand_over_pinning(self, successor: Gpu | None) -> None:
+        if successor:
+            self._pinning.move_to(successor.context, [gpu.copier for gpu in self._gpus.values()])
         else:
             self._pinning.unpin()
 
-    def _release(self, gpu: Gpu, heir: Gpu | None) -> None:
+    def _release(self, gpu: Gpu, successor: Gpu | None) -> None:
         try:
             if self._pinning.context is gpu.context:
-                self._hand_over_pinning(heir)
+                self._hand_over_pinning(successor)
             gpu.release()
         except CudaError as error:
             die(f"releasing {gpu.name} failed ({error})")
+
+
+def _not_visible(name: str, visible: str) -> AttachFailed:
+    return AttachFailed(
+        f"{name} is not visible to the daemon, which sees {visible}. "
+        "Give the daemon all of the node's GPUs: unset its CUDA_VISIBLE_DEVICES, "
+        "and in a container set NVIDIA_VISIBLE_DEVICES=all"
+    )

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 
+from kvd.devices import numa
+from kvd.devices.rectangles import Descriptors
 from kvd_client.driver import CudaError, call, cu, current
 
-from .. import numa
-from ..rectangles import Descriptors
 from . import kernel, plan
 from .copier import Copier
 from .imports import IpcImports
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class Gpu:
-    """Every method blocks, so the event loop calls none."""
+    """Every method blocks, so none may be called on the event loop."""
 
     def __init__(self, name: str, device: int, event_loop: asyncio.AbstractEventLoop) -> None:
         self.name = name
@@ -27,7 +27,8 @@ class Gpu:
             "cuDeviceGetAttribute", cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_PITCH, device
         )
         self._kernel = 0
-        cpus = numa.near(call("cuDeviceGetPCIBusId", 32, device).partition(b"\0")[0].decode())
+        pci_address = call("cuDeviceGetPCIBusId", 32, device).partition(b"\0")[0].decode()
+        cpus = numa.near(pci_address)
         self.context = call("cuDevicePrimaryCtxRetain", device)
         try:
             self.copier = Copier(name, self.context, cpus, event_loop)
@@ -40,16 +41,19 @@ class Gpu:
         call("cuDevicePrimaryCtxRelease", self.device)
 
     def measure(self, free_before: int) -> None:
+        """Estimate the context's size, from the GPU's free memory before it was created."""
         with current(self.context):
-            self.context_bytes = max(0, free_before - call("cuMemGetInfo")[0])
+            free_now, _ = call("cuMemGetInfo")
+        self.context_bytes = max(0, free_before - free_now)
 
     def kernel_for(self, setting: str, block: Descriptors, max_pitch: int) -> int:
-        """The copy kernel, or 0 if the copy engines are to move such blocks."""
+        """Return the copy kernel, or 0 if the copy engines should move blocks of this shape."""
         if setting == "engines" or (setting == "auto" and plan.suits_engines(block, max_pitch)):
             return 0
         try:
             with current(self.context):
-                self._kernel = self._kernel or kernel.load(self.device)
+                if not self._kernel:
+                    self._kernel = kernel.load(self.device)
         except CudaError as error:
             if setting == "kernel":
                 raise

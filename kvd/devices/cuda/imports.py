@@ -1,4 +1,4 @@
-"""Opens an engine's GPU memory in the daemon, from a classic IPC handle or from descriptors.
+"""Opens an engine's GPU memory in the daemon, from a CUDA IPC handle or from file descriptors.
 
 Everything here blocks, and needs the GPU's context to be current.
 """
@@ -48,13 +48,16 @@ class IpcImports:
 
     def _close(self, handle: bytes) -> None:
         with self._lock:
-            self._allocations[handle].users -= 1
-            if not self._allocations[handle].users:
-                call("cuIpcCloseMemHandle", self._allocations.pop(handle).address)
+            allocation = self._allocations[handle]
+            allocation.users -= 1
+            if not allocation.users:
+                del self._allocations[handle]
+                call("cuIpcCloseMemHandle", allocation.address)
 
 
 def _open_handle(handle: bytes) -> _IpcAllocation:
-    flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.value  # the only value allowed
+    # The driver accepts no other value.
+    flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.value
     address = int(call("cuIpcOpenMemHandle", handle_from(cu.CUipcMemHandle, handle), flags))
     try:
         _, nbytes = call("cuMemGetAddressRange", address)
@@ -65,7 +68,7 @@ def _open_handle(handle: bytes) -> _IpcAllocation:
 
 
 def open_vmm(memory: wire.VmmMemory, fds: Sequence[int], device: int) -> OpenMemory:
-    """Maps the allocations as far apart as the engine has them, so that its strides hold here."""
+    """Map the allocations at the same distances as in the engine, so that its strides apply."""
     access = cu.CUmemAccessDesc()
     access.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     access.location.id = device
@@ -82,27 +85,36 @@ def open_vmm(memory: wire.VmmMemory, fds: Sequence[int], device: int) -> OpenMem
                 call("cuMemMap", address, allocation.nbytes, 0, handle, 0)
                 undo.callback(call, "cuMemUnmap", address, allocation.nbytes)
             finally:
-                call("cuMemRelease", handle)  # the mapping keeps the memory
+                call("cuMemRelease", handle)  # The mapping keeps the memory alive.
             call("cuMemSetAccess", address, allocation.nbytes, [access], 1)
         return OpenMemory(base + memory.offset, undo.pop_all().close)
 
 
 def require_mapped(memory: wire.VmmMemory, layouts: Sequence[Layout]) -> None:
-    """A copy into a gap between allocations would ruin the context, for every engine on the GPU."""
-    stretches: list[range] = []
-    for allocation in memory.allocations:
-        start = allocation.start
-        if stretches and start < stretches[-1].stop:
-            raise BadRequest("the allocations overlap or are out of order")
-        if stretches and start == stretches[-1].stop:
-            start = stretches.pop().start
-        stretches.append(range(start, allocation.end))
+    """Refuse a layout in which a layer touches a gap between the allocations.
+
+    A copy into a gap would break the CUDA context, and with it every engine's copies on this GPU.
+    """
+    mapped = _mapped_ranges(memory)
     for layout in layouts:
         layer_bytes = layout.nbytes - layout.offset - (layout.layers - 1) * layout.layer_stride
         for layer in range(layout.layers):
             first = memory.offset + layout.offset + layer * layout.layer_stride
             last = first + layer_bytes - 1
-            if not any(first in stretch and last in stretch for stretch in stretches):
+            if not any(first in offsets and last in offsets for offsets in mapped):
                 raise BadRequest(
                     f"layer {layer} of the layout reaches outside the memory's tensors"
                 )
+
+
+def _mapped_ranges(memory: wire.VmmMemory) -> list[range]:
+    """Return the offsets that the allocations cover, with adjacent ones merged."""
+    ranges: list[range] = []
+    for allocation in memory.allocations:
+        start = allocation.start
+        if ranges and start < ranges[-1].stop:
+            raise BadRequest("the allocations overlap or are out of order")
+        if ranges and start == ranges[-1].stop:
+            start = ranges.pop().start
+        ranges.append(range(start, allocation.end))
+    return ranges

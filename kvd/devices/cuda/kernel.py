@@ -1,6 +1,7 @@
 """Compiles the gather/scatter kernel, which copies rows too small for copy engines.
 
-A kernel from another process takes time slices from the engine's own, so this is the second choice.
+A kernel from another process takes time slices away from the engine's kernels, so the daemon
+prefers the copy engines wherever they are fast enough.
 """
 
 import functools
@@ -13,13 +14,15 @@ from ._loop import KERNEL_RECTANGLES
 
 SOURCE = Path(__file__).with_name("copy.cu")
 
-# On import CuPy makes a cache in the home directory, which a hardened daemon cannot write to and does not use.
+# Importing CuPy creates a cache in the home directory. The daemon does not use that cache, and a
+# hardened daemon cannot write there.
 os.environ.setdefault("CUPY_CACHE_IN_MEMORY", "1")
 os.environ.setdefault("CUPY_CACHE_DIR", "/")
 
 
 @functools.cache
 def compile_for(architecture: int) -> bytes:
+    """Compile the kernel for a compute capability, such as 90 for 9.0, and return the cubin."""
     from cupy.cuda import nvrtc
 
     program = nvrtc.createProgram(SOURCE.read_text(), SOURCE.name, [], [])
@@ -35,27 +38,25 @@ def compile_for(architecture: int) -> bytes:
 
 
 def load(device: int) -> int:
-    """Loads the kernel into the current context, and gives its CUfunction. It goes with the context."""
+    """Load the kernel into the current context, and return its CUfunction.
 
-    def attribute(name: str) -> int:
-        return int(
-            call(
-                "cuDeviceGetAttribute",
-                getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"),
-                device,
-            )
-        )
-
-    if not attribute("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM"):
+    Releasing the context unloads it.
+    """
+    if not _attribute(device, "CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM"):
         raise CudaError(
             "the copy kernel", "this GPU cannot reach pinned memory at its host address"
         )
     try:
         from cupy.cuda import driver
 
-        image = compile_for(
-            10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
-        )
-        return int(driver.moduleGetFunction(driver.moduleLoadData(image), "copy_rectangles"))
+        major = _attribute(device, "COMPUTE_CAPABILITY_MAJOR")
+        minor = _attribute(device, "COMPUTE_CAPABILITY_MINOR")
+        module = driver.moduleLoadData(compile_for(10 * major + minor))
+        return int(driver.moduleGetFunction(module, "copy_rectangles"))
     except (ImportError, OSError, RuntimeError) as error:
         raise CudaError("the copy kernel", f"{error}; install kvd's cu12 or cu13 extra") from None
+
+
+def _attribute(device: int, name: str) -> int:
+    attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call("cuDeviceGetAttribute", attribute, device))

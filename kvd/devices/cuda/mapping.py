@@ -1,20 +1,25 @@
-"""One engine's GPU memory and fences, open in the daemon."""
+"""One engine's GPU memory and fences, open in the daemon.
+
+A fence is a CUDA IPC event that the engine records after its own work on some blocks. A copy of
+those blocks waits for the fence. The engine sends one event, the probe, when it attaches, so that
+the attach fails at once if the daemon cannot open its events.
+"""
 
 import asyncio
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
+from kvd.config.errors import die
+from kvd.config.settings import Settings
+from kvd.devices import pool
+from kvd.devices.mapping import Mapping
+from kvd.devices.rectangles import Descriptors, Direction, Shard
 from kvd_client.driver import CudaError, call, cu, current, handle_from
 from kvd_client.errors import AttachFailed
 from kvd_client.paths import shm_device
 from kvd_client.wire import CudaMemory, GpuMemory
 
-from ...errors import die
-from ...settings import Settings
-from .. import pool
-from ..mapping import Mapping
-from ..rectangles import Descriptors, Direction, Share
 from . import _loop, imports
 from .gpu import Gpu
 
@@ -27,12 +32,15 @@ class CudaMapping(Mapping):
         gpu: Gpu,
         memory: GpuMemory,
         fds: Sequence[int],
-        share: Share,
+        shard: Shard,
         pool_address: int,
         settings: Settings,
         leave: Callable[[], None],
     ) -> None:
-        """Blocks. `leave` gives up one use of the GPU, and the mapping has one until it is closed."""
+        """Open the memory. This blocks, so do not call it on the event loop.
+
+        The mapping counts as one user of the GPU until it is closed. `leave` removes one user.
+        """
         self.device = gpu.name
         self._gpu = gpu
         self._fence_timeout = settings.fence_timeout
@@ -40,7 +48,7 @@ class CudaMapping(Mapping):
         # CUDA does not promise that a 2D copy can step over the gaps between allocations.
         has_gaps = not isinstance(memory, CudaMemory) and len(memory.allocations) > 1
         max_pitch = 0 if has_gaps else gpu.max_pitch
-        kernel = gpu.kernel_for(settings.cuda_copy, share.block, max_pitch)
+        kernel = gpu.kernel_for(settings.cuda_copy, shard.block, max_pitch)
         self.method = "kernel" if kernel else "engines"
         with current(gpu.context), ExitStack() as undo:
             self._memory = _open_memory(gpu, memory, fds)
@@ -81,12 +89,13 @@ class CudaMapping(Mapping):
         try:
             with current(self._gpu.context):
                 for event in _loop.fences(self._native):
-                    with suppress(CudaError):  # its owner may be dead
+                    with suppress(CudaError):  # The engine that owns the event may be dead.
                         call("cuEventDestroy", cu.CUevent(event))
                 self._memory.close()
         except CudaError as error:
             die(
-                f"an engine's memory on {self.device} cannot be closed, so it stays allocated ({error})"
+                f"an engine's memory on {self.device} cannot be closed, "
+                f"so it stays allocated ({error})"
             )
 
 
@@ -111,18 +120,21 @@ def _open_probe(memory: GpuMemory) -> int:
 
 
 def _likely_cause(memory: GpuMemory) -> str:
+    """Explain a failure of CUDA IPC, whose own errors do not name the cause."""
     causes = []
     if memory.pid == os.getpid():
         causes.append(
-            f"Engine and daemon both have PID {memory.pid}, which CUDA forbids even across containers: "
-            "run the daemon as PID 1 and the engine under an init process, or share their PID namespace."
+            f"Engine and daemon both have PID {memory.pid}, which CUDA forbids even across "
+            "containers: run the daemon as PID 1 and the engine under an init process, "
+            "or share their PID namespace."
         )
     if memory.shm_device != shm_device():
         causes.append("Engine and daemon do not share /dev/shm: mount the same one in both.")
     if memory.uid not in (None, os.getuid()):
         causes.append(
-            f"The engine has the user id {memory.uid} and the daemon {os.getuid()}: run both as one user."
+            f"The engine has the user id {memory.uid} and the daemon {os.getuid()}: "
+            "run both as one user."
         )
-    return (
-        " ".join(causes) or "Did the engine exit, or does it run on another machine or GPU driver?"
-    )
+    if not causes:
+        return "Did the engine exit, or does it run on another machine or GPU driver?"
+    return " ".join(causes)

@@ -4,17 +4,18 @@ A registration serves every GPU, but belongs to one context and ends with it. So
 while any GPU is in use, and passes to another context when its own is about to be released.
 """
 
+import math
 import mmap
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from kvd.devices.pool import Pool
 from kvd_client.driver import CudaError, call, cu, current
 
-from ..pool import Pool
 from .copier import Copier
 
-_SECONDS_BETWEEN_CHUNKS = 0.02  # for the copies that have queued up
+_SECONDS_BETWEEN_CHUNKS = 0.02  # This lets the copies that have queued up run.
 
 
 class Pinning:
@@ -37,7 +38,10 @@ class Pinning:
         self.context = None
 
     def move_to(self, context: object, copiers: Sequence[Copier]) -> None:
-        """One chunk at a time, so that the copies of the GPUs that stay pause only briefly."""
+        """Register the pool with another context.
+
+        This moves one chunk at a time, so that copies on the remaining GPUs pause only briefly.
+        """
         for chunk in range(len(self._pool.chunks)):
             for copier in copiers:
                 copier.pause()
@@ -50,16 +54,17 @@ class Pinning:
 
     def _register(self, context: object, chunk: int) -> None:
         start, end = self._pool.chunks[chunk]
-        size = -(-(end - start) // mmap.PAGESIZE) * mmap.PAGESIZE
+        size = math.ceil((end - start) / mmap.PAGESIZE) * mmap.PAGESIZE
         flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
         with current(context):
             call("cuMemHostRegister", self._pool.address + start, size, flags)
 
     def _unregister(self, context: object, chunk: int) -> None:
+        start, _ = self._pool.chunks[chunk]
         with current(context):
-            call("cuMemHostUnregister", self._pool.address + self._pool.chunks[chunk][0])
+            call("cuMemHostUnregister", self._pool.address + start)
 
     def _unregister_all(self, context: object) -> None:
         for chunk in range(len(self._pool.chunks)):
-            with suppress(CudaError):  # pinning may have failed before this one
+            with suppress(CudaError):  # Pinning may have failed before it reached this chunk.
                 self._unregister(context, chunk)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from support.daemons import Daemons, free_port, until
 from support.http import answers
 
-from kvd.cli import launch, vllm_server
+from kvd.bench import launch, vllm_server
 
 from . import engine
 from .engine import BenchmarkError

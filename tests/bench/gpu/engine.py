@@ -12,7 +12,7 @@ import psutil
 from support.daemons import free_port
 from support.http import fetch, metric, post
 
-from kvd.cli import launch, vllm_server
+from kvd.bench import launch, vllm_server
 
 from .workload import Workload
 

@@ -1,6 +1,7 @@
-"""With this directory on PYTHONPATH, the file $DISK_FAULT names an error for reads or writes, as in "write ENOSPC".
+"""With this directory on PYTHONPATH, the file $DISK_FAULT names an error for reads or writes.
 
-"hang" in place of an error blocks the call until the file changes.
+An example is "write ENOSPC". "hang" in place of an error blocks each call until the file changes,
+and "hang-first" only the calls at the start of a file.
 """
 
 import errno
@@ -19,12 +20,15 @@ def _fault():
 def _wrap(name, kind):
     real = getattr(os, name)
 
-    def call(*arguments):
-        while (fault := _fault()) == (kind, "hang"):
+    def call(fd, buffers, offset):
+        while True:
+            faulty_kind, error = _fault()
+            if faulty_kind != kind or (error == "hang-first" and offset):
+                return real(fd, buffers, offset)
+            if not error.startswith("hang"):
+                code = getattr(errno, error)
+                raise OSError(code, os.strerror(code))
             time.sleep(0.005)
-        if fault[0] == kind:
-            raise OSError(code := getattr(errno, fault[1]), os.strerror(code))
-        return real(*arguments)
 
     setattr(os, name, call)
 

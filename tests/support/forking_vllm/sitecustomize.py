@@ -1,4 +1,4 @@
-"""With this directory on PYTHONPATH, a vLLM server forks its engine and worker, and imports vLLM only once."""
+"""With this directory on PYTHONPATH, a vLLM server forks its engine and worker, to import once."""
 
 import sys
 

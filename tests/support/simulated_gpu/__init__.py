@@ -4,7 +4,7 @@ Processes share a directory ($SIMULATED_GPU): allocations and interprocess event
 Streams are threads, so work really is asynchronous. Breaking a rule of CUDA's returns its error and
 is written to `violations`. A test injects a fault by writing an error's name to `fail-FUNCTION`.
 
-Each kind of call first goes to the real library, which checks the arguments and only then finds that
+Each kind of call first goes to the real library, which checks the arguments and then finds that
 there is no driver. The copy kernel is compiled by the real NVRTC, and its source is run on the CPU.
 The native copy loop gets the same functions, through C function pointers.
 """

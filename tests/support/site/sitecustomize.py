@@ -1,4 +1,4 @@
-"""With this directory and tests/ on PYTHONPATH, a process has small pool chunks, and the simulated GPU if asked."""
+"""With this and tests/ on PYTHONPATH, pool chunks are small and a GPU can be simulated."""
 
 import os
 

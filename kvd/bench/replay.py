@@ -1,0 +1,154 @@
+"""`kvd replay`: a trace through the daemon's own cache core, beside LRU and the optimum."""
+
+import heapq
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from rich.console import Console
+from rich.table import Table
+
+from kvd.cache.core import BlockCache
+from kvd.cache.eviction import DEFAULT_POLICY, POLICIES
+from kvd.config.errors import StartError
+from kvd_client.layout import Namespace, Segment
+from kvd_client.wire import Want
+
+Trace = Sequence[list[bytes]]
+
+_NAMESPACE = Namespace("trace", (Segment(1, 1, 1),), 1)
+_DEFAULT_CAPACITIES = 6
+
+
+class _Line(msgspec.Struct):
+    input_length: int
+    hash_ids: list[int | str]
+
+
+class _Victim(NamedTuple):
+    """The lowest is evicted first: the block that is needed last, and a tail before its head."""
+
+    minus_next_use: int
+    minus_depth: int
+    key: bytes
+
+
+def run(path: Path, capacities: list[int] | None, block_tokens: int, *, as_json: bool) -> None:
+    trace = read(path, block_tokens)
+    total = sum(map(len, trace))
+    if not total:
+        raise StartError(f"{path} has no full block of {block_tokens} tokens; check --block-tokens")
+    distinct = len({key for keys in trace for key in keys})
+    capacities = capacities or _default_capacities(distinct)
+    rows = [{"capacity": capacity} | _hit_rates(trace, capacity, total) for capacity in capacities]
+    if as_json:
+        report = {
+            "requests": len(trace),
+            "blocks": total,
+            "distinct_blocks": distinct,
+            "hit_rates": rows,
+        }
+        print(json.dumps(report, indent=2))
+        return
+    print(
+        f"{len(trace)} requests, {total} full blocks of {block_tokens} tokens, {distinct} distinct."
+    )
+    print("Share of blocks served as a leading run:")
+    Console().print(_table(rows))
+
+
+def read(path: Path, block_tokens: int) -> Trace:
+    """Read Mooncake's format: a JSON object a line, with an id for each block of the prompt."""
+    try:
+        lines = path.read_text("utf-8-sig").splitlines()
+    except (OSError, UnicodeDecodeError) as error:
+        raise StartError(
+            f"cannot read the trace {path} ({error}); give an uncompressed JSON Lines file"
+        ) from None
+    trace = []
+    for number, text in enumerate(lines, 1):
+        if not text.strip():
+            continue
+        try:
+            trace.append(_full_blocks(text, block_tokens))
+        except (ValueError, msgspec.DecodeError) as error:
+            raise StartError(
+                f"{path}, line {number}: {error}. "
+                'Write lines like {"input_length": 1024, "hash_ids": [0, 1]}'
+            ) from None
+    return trace
+
+
+def hits(trace: Trace, cache: BlockCache) -> int:
+    """Count the blocks that hit. Each request looks its blocks up, and stores the rest."""
+    total = 0
+    for keys in trace:
+        match = cache.match([Want(_NAMESPACE, keys)], [cache.find(_NAMESPACE, keys)])
+        match.pins[0].release()
+        reservation = cache.begin_store(_NAMESPACE, keys, parent=None, cells=1)
+        cache.end_store(reservation, cells=1, written=True)
+        total += match.tokens
+    return total
+
+
+def optimum(trace: Trace, capacity: int) -> int:
+    """Count the blocks that hit if eviction knows the future, as in Belady's algorithm."""
+    total = 0
+    cached: dict[bytes, int] = {}  # the next use of each block
+    victims: list[_Victim] = []  # a heap, which also has outdated items
+    for keys, next_uses in zip(trace, _next_uses(trace), strict=True):
+        total += next((depth for depth, key in enumerate(keys) if key not in cached), len(keys))
+        for depth, (key, next_use) in enumerate(zip(keys, next_uses, strict=True)):
+            cached[key] = next_use
+            heapq.heappush(victims, _Victim(-next_use, -depth, key))
+        while len(cached) > capacity:
+            victim = heapq.heappop(victims)
+            if cached.get(victim.key) == -victim.minus_next_use:
+                del cached[victim.key]
+    return total
+
+
+def _next_uses(trace: Trace) -> list[list[int]]:
+    """For each block of each request, the number of the next request that wants it."""
+    never = len(trace)
+    upcoming: dict[bytes, int] = {}
+    next_uses = []
+    for number in reversed(range(len(trace))):
+        next_uses.append([upcoming.get(key, never) for key in trace[number]])
+        upcoming.update(dict.fromkeys(trace[number], number))
+    next_uses.reverse()
+    return next_uses
+
+
+def _full_blocks(text: str, block_tokens: int) -> list[bytes]:
+    line = msgspec.json.decode(text, type=_Line)
+    count = max(0, line.input_length) // block_tokens
+    keys = [str(hash_id).encode() for hash_id in line.hash_ids[:count]]
+    if len(set(keys)) < len(keys):
+        raise ValueError("a request repeats an id, but each must stand for a whole prefix")
+    return keys
+
+
+def _default_capacities(distinct: int) -> list[int]:
+    """Half of the distinct blocks, rounded to one digit, and that halved again and again."""
+    half = max(1, distinct / 2)
+    largest = int(round(half, -int(math.log10(half))))
+    return sorted({max(1, largest // 2**halvings) for halvings in range(_DEFAULT_CAPACITIES)})
+
+
+def _hit_rates(trace: Trace, capacity: int, total: int) -> dict[str, float]:
+    rates = {name: hits(trace, BlockCache([(0, capacity)], name)) / total for name in POLICIES}
+    rates["optimum"] = optimum(trace, capacity) / total
+    return rates
+
+
+def _table(rows: list[dict[str, float]]) -> Table:
+    names = [*POLICIES, "optimum"]
+    titles = [f"{name} (default)" if name == DEFAULT_POLICY else name for name in names]
+    table = Table("capacity, blocks", *titles, box=None)
+    for row in rows:
+        table.add_row(str(row["capacity"]), *(f"{row[name]:.1%}" for name in names))
+    return table

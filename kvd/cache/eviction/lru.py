@@ -1,0 +1,29 @@
+"""The `lru` policy: evict the entry that was used longest ago."""
+
+from collections.abc import Sequence
+
+from ..entries import Ints
+from ..table import Table
+from .history import History
+from .recency import Recency
+
+
+class LruPolicy:
+    def __init__(self, table: Table, history: History) -> None:
+        self._history = history
+        self._queue = Recency()
+
+    def __contains__(self, entry: int) -> bool:
+        return entry in self._queue
+
+    def touch(self, prefix: Ints) -> None:
+        self._queue.touch(prefix)
+
+    def forget(self, entries: Ints) -> None:
+        self._queue.forget(entries)
+
+    def first(self, most: int) -> Ints:
+        return self._queue.oldest(most)
+
+    def hit_rates(self, capacities: Sequence[float]) -> list[float] | None:
+        return self._history.hit_rates(capacities, by_age=True)

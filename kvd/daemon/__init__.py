@@ -1,0 +1,1 @@
+"""The running daemon: `wiring.py` puts its parts together, and `serve.py` runs the process."""

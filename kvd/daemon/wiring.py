@@ -1,0 +1,168 @@
+"""Puts the daemon's parts together. No other file knows which tiers there are.
+
+Each part is given what it needs, and none is given the `Daemon`. Parts start in the order below,
+and stop in reverse.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from typing import Any
+
+import zmq
+
+from kvd.cache.core import BlockCache
+from kvd.cluster.cluster import Cluster
+from kvd.cluster.identities import Identities
+from kvd.cluster.secret import read_secrets
+from kvd.config.live import LiveSettings
+from kvd.config.settings import Settings
+from kvd.devices.pool import Pool
+from kvd.events.announcer import Announcer
+from kvd.events.publisher import Publisher
+from kvd.manager.manager import CacheManager
+from kvd.metrics.counters import Counters
+from kvd.metrics.status import Status
+from kvd.poolfile.metadata import Metadata
+from kvd.poolfile.restore import restore
+from kvd.rpc.dispatch import Dispatcher
+from kvd.rpc.tasks import spawn
+from kvd.rpc.waiting import poll_until
+from kvd.server.admin import Admin
+from kvd.server.attachments import Attachments
+from kvd.server.copies import CopyHandlers
+from kvd.server.local import LocalServer
+from kvd.server.lookups import LookupHandlers
+from kvd.server.requests import Requests
+from kvd.server.watches import Watches
+from kvd.tiers.disk.tier import DiskTier
+from kvd.tiers.peer.holder import Holder
+from kvd.tiers.peer.tier import PeerTier
+
+_MOST_SOCKETS = 1 << 15  # each peer takes three
+log = logging.getLogger(__name__)
+
+
+class Daemon:
+    pool: Pool  # these two from `open_cache` on
+    manager: CacheManager
+    admin: Admin  # and these from `open_sockets` on
+    attachments: Attachments
+    local: LocalServer
+
+    def __init__(self, settings: Settings, running: AsyncExitStack) -> None:
+        """`running` stops the parts when it closes."""
+        self.settings = LiveSettings(settings)
+        self.boot = secrets.randbits(53) or 1  # exact in JSON too
+        self.started = time.monotonic()
+        self.counters = Counters()
+        self.identities = Identities()
+        self.pool_file: Metadata | None = None
+        self.cluster: Cluster | None = None
+        self.publisher: Publisher | None = None
+        self._running = running
+        self._dispatcher = Dispatcher(self.boot, self.counters)
+        self._zmq: zmq.Context[Any] = zmq.Context()
+        self._zmq.max_sockets = _MOST_SOCKETS
+        self._stop_deadline = 0.0
+
+    async def open_cache(self) -> None:
+        """The pool, and the tiers behind it, nearest first."""
+        settings = self.settings.current
+        counters = self.counters
+        cache = await asyncio.to_thread(self._open_pool)
+        manager = CacheManager(settings, self.boot, cache, self.pool.view, counters)
+        self.manager = manager
+        self._running.push_async_callback(self._save)
+
+        if settings.disk_dir and settings.disk_size:
+            disk = DiskTier.open(settings.disk_dir, settings.disk_size, self.settings, counters)
+            manager.add_tier(await disk)
+        if settings.listen and settings.secret_file:
+            self.cluster = await Cluster.listen(
+                address=settings.listen,
+                secrets=read_secrets(settings.secret_file),
+                settings=self.settings,
+                context=self._zmq,
+                dispatcher=self._dispatcher,
+                identities=self.identities,
+                counters=counters,
+            )
+            self._running.push_async_callback(self.cluster.close)
+            manager.add_tier(PeerTier(self.cluster, settings, counters))
+
+    async def open_sockets(self, status: Callable[[], Status]) -> None:
+        """For peers, for routers and for this node's clients."""
+        settings = self.settings.current
+        manager = self.manager
+        announcer = Announcer(manager.inventory, is_publishing=bool(settings.events))
+        self.admin = Admin(manager, announcer, settings.run_dir)
+        if self.cluster:
+            holder = Holder(manager, self.cluster.ucx, self.counters)
+            await self.cluster.join(holder.handle, manager.inventory)
+
+        self.attachments = Attachments(manager, self.pool, settings, self.identities, self.counters)
+        if settings.events:
+            self.publisher = Publisher(settings, manager.inventory, announcer)
+            self._running.callback(self.publisher.close)
+            self.publisher.start()
+            self.attachments.on_change = self.publisher.follow_attached
+
+        requests = Requests(
+            manager=manager,
+            lookups=LookupHandlers(manager, announcer),
+            copies=CopyHandlers(manager, self.boot),
+            attachments=self.attachments,
+            watches=Watches(announcer),
+            admin=self.admin,
+            cluster=self.cluster,
+            status=status,
+        )
+        self.local = LocalServer(settings, self._zmq, self._dispatcher, requests)
+        self._running.push_async_callback(self.local.close)
+        self._running.callback(spawn("verifying the pool", manager.verify_restored()).cancel)
+
+    def fill_run_dir_again(self) -> None:
+        self.local.bind_again()
+        self.admin.write_marker()
+
+    async def drain(self, give_up: asyncio.Event) -> None:
+        """Serve outstanding hand-offs before exiting, so that decoders need not recompute them."""
+        manager = self.manager
+        grace_time = self.settings.current.grace_time
+        manager.draining = True
+        self._stop_deadline = time.monotonic() + grace_time
+        if not self.counters.count("tickets", "issued"):
+            return
+        log.info("stopping: serving %d tickets for up to %g s", manager.tickets.pinning, grace_time)
+        await poll_until(lambda: give_up.is_set() or not manager.has_handoffs(), grace_time)
+        loads_have_ended = manager.watch_loads()
+        seconds_left = self._stop_deadline - time.monotonic()
+        await poll_until(lambda: give_up.is_set() or loads_have_ended(), seconds_left)
+
+    def _open_pool(self) -> BlockCache:
+        """On a thread."""
+        settings = self.settings.current
+        if not settings.pool_file:
+            self.pool = Pool.anonymous(settings.pool_size)
+            return BlockCache(self.pool.chunks, settings.eviction)
+        restored = restore(
+            settings.pool_file,
+            settings.pool_size,
+            settings.cache_epoch,
+            self.counters,
+            settings.eviction,
+        )
+        self.pool = restored.pool
+        self.pool_file = restored.metadata
+        return restored.cache
+
+    async def _save(self) -> None:
+        if self.pool_file or self.manager.inventory.storage:  # otherwise nothing outlives the stop
+            await self.manager.seal_all()
+        if self.pool_file:
+            self.pool_file.sealed(self.pool_file.unrecorded())  # the file may have room by now
+        await self.manager.flush(self._stop_deadline)

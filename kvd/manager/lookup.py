@@ -1,0 +1,178 @@
+"""One lookup, in one pass.
+
+1. Find what the pool has. If that is everything, pin it and answer at once.
+2. Probe the tiers, nearest first, each for the blocks that are still lacking. While a tier takes
+   time to answer, the pool's part of the hit is pinned, so that stores cannot evict it.
+3. Choose the length of the hit, reserve its slots, and start one fetch for each tier that helps.
+4. Pin the hit, whose entries may still be arriving, and work out why it is not longer.
+"""
+
+from collections.abc import Awaitable, Coroutine, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kvd.cache import boundary
+from kvd.cache.blocks import Blocks, release_all
+from kvd.cache.core import BlockCache
+from kvd.cache.entries import Ints, Run
+from kvd.metrics.reasons import HandoffOutcome, MissReason
+from kvd.rpc.waiting import Turns
+from kvd_client.errors import HitExpired
+from kvd_client.wire import Want
+
+from .fetch import Choice, Fetcher, Started, block_numbers
+from .leases import HitLease
+from .purges import Purges
+from .tier import Offer, ProbeResult, Query, Shortfall, Tier
+
+
+@dataclass(frozen=True, slots=True)
+class Hit:
+    tokens: int
+    reason: MissReason | HandoffOutcome | None = None  # why it is not longer
+    arriving: int = 0  # entries that are not in the pool yet
+    tier_tokens: dict[str, int] = field(default_factory=dict)  # the rest were in the pool
+    source: str = ""
+
+
+PendingHit = Hit | Coroutine[Any, Any, Hit]
+
+
+class Lookup:
+    def __init__(
+        self,
+        cache: BlockCache,
+        fetcher: Fetcher,
+        purges: Purges,
+        turns: Turns,
+        wants: Sequence[Want],
+        lease: HitLease,
+    ) -> None:
+        self._cache = cache
+        self._fetcher = fetcher
+        self._purges = purges
+        self._turns = turns
+        self._wants = wants
+        self._lease = lease
+        self._offers: list[tuple[Tier, Offer]] = []
+        self._shortfalls: list[Shortfall] = []
+
+    def run(self, tiers: Sequence[Tier]) -> PendingHit:
+        """The lease gets the hit's pins."""
+        if self._purges.cover(self._wants):
+            return Hit(0, MissReason.ABSENT)
+        found = self._find()
+        if not tiers:
+            return self._pin(found)
+        lacking = [self._cache.missing(entries) for entries in found]
+        if boundary.longest(self._wants, lacking) == boundary.whole(self._wants):
+            return self._pin(found)
+
+        nothing = [np.zeros_like(lacks) for lacks in lacking]
+        query = Query(self._wants, lacking, self._cache.affordable(self._wants, found, nothing))
+        remaining = iter(tiers)
+        for tier in remaining:
+            result = tier.probe(query)
+            if not isinstance(result, ProbeResult):
+                return self._wait(tier, result, remaining, query, self._pin_meanwhile(found, query))
+            query = self._note(tier, result, query)
+            if query.reach() == query.whole:
+                break
+        return self._choose(found)
+
+    async def _wait(
+        self,
+        tier: Tier,
+        pending: Awaitable[ProbeResult],
+        remaining: Iterator[Tier],
+        query: Query,
+        pins: list[Blocks],
+    ) -> Hit:
+        try:
+            query = self._note(tier, await pending, query)
+            for later_tier in remaining:
+                if query.reach() == query.whole:
+                    break
+                result = later_tier.probe(query)
+                if not isinstance(result, ProbeResult):
+                    result = await result
+                query = self._note(later_tier, result, query)
+            await self._turns.take(sum(len(want.hashes) for want in self._wants))
+        finally:
+            release_all(pins)  # nothing can evict them before `_choose` has pinned the hit
+        if not self._lease.is_open:
+            self._decline()
+            raise HitExpired(
+                "the hit was released, or its lease ran out, before the peers had answered"
+            )
+        if self._purges.cover(self._wants):
+            self._decline()
+            return Hit(0, MissReason.ABSENT)
+        return self._choose(self._find())
+
+    def _note(self, tier: Tier, result: ProbeResult, query: Query) -> Query:
+        """Return the query for the next tier."""
+        self._shortfalls += result.shortfalls
+        if not result.offer:
+            return query
+        self._offers.append((tier, result.offer))
+        return query.without(result.offer.blocks())
+
+    def _pin_meanwhile(self, found: Sequence[Ints], query: Query) -> list[Blocks]:
+        """Pin the pool's own hit, and if there is room, its part of the longest possible one."""
+        cache = self._cache
+        lacking = [cache.missing(entries) for entries in found]
+        own_tokens = cache.affordable(self._wants, found, lacking)
+        pins = [cache.pin(run) for run in boundary.runs(self._wants, found, own_tokens)]
+        parts = [
+            Run(run.namespace, run.first, run.entries[~cache.missing(run.entries)])
+            for run in boundary.runs(self._wants, found, query.most_tokens)
+        ]
+        if cache.can_pin(parts):
+            pins += [cache.pin(run) for run in parts]
+        return pins
+
+    def _choose(self, found: list[Ints]) -> Hit:
+        cache = self._cache
+        wants = self._wants
+        if not self._offers:
+            return self._pin(found)
+        choices = [Choice.of(tier, offer) for tier, offer in self._offers]
+        lacking = [cache.missing(entries) for entries in found]
+        tokens_in_pool = boundary.longest(wants, lacking)
+        for group, entries in enumerate(found):
+            offered = np.logical_or.reduce([choice.blocks[group] for choice in choices])
+            lacking[group] &= ~(offered & cache.vacant(entries))
+
+        started = Started()
+        tokens = cache.affordable(wants, found, lacking)
+        if tokens > tokens_in_pool:
+            needed = [block_numbers(boundary.needed(want, tokens)) for want in wants]
+            started = self._fetcher.start(wants, needed, choices)
+            found = self._find()
+        else:
+            self._decline()
+        obstacle = MissReason.NO_ROOM if started.short_of_room else MissReason.PIN_LIMIT
+        self._shortfalls.insert(0, Shortfall(obstacle, boundary.longest(wants, lacking)))
+        return self._pin(found, started.source)
+
+    def _pin(self, found: Sequence[Ints], source: str = "") -> Hit:
+        match = self._cache.match(self._wants, found)
+        self._lease.pins = match.pins
+        reason = match.reason
+        if reason is MissReason.ABSENT:
+            obstacles = (short.reason for short in self._shortfalls if short.tokens > match.tokens)
+            reason = next(obstacles, reason)
+        if not match.arriving:
+            return Hit(match.tokens, reason)
+        tier_tokens = self._fetcher.arriving_tokens(self._lease.runs, match.tokens)
+        return Hit(match.tokens, reason, match.arriving, tier_tokens, source)
+
+    def _find(self) -> list[Ints]:
+        return [self._cache.find(want.namespace, want.hashes) for want in self._wants]
+
+    def _decline(self) -> None:
+        for _, offer in self._offers:
+            offer.decline()

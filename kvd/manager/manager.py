@@ -1,0 +1,324 @@
+"""The cache manager. Start reading the daemon here.
+
+The manager owns the pool's cache and the tiers behind it. Local clients reach it through
+`kvd/server`, and peers through `kvd/tiers/peer/holder.py`. Nothing else changes the cache.
+
+Each job has a file of its own in this folder. This one puts them together, and applies what is
+common to all: the leases of hits, the pause, and the counting.
+
+What must stay true:
+- A method does all its checks, and takes all its references, before it returns. What must wait is
+  returned as a coroutine. So requests act in the order sent, and a pool hit is answered at once.
+- A request that is refused has changed nothing.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+from kvd.cache import boundary
+from kvd.cache.core import BlockCache
+from kvd.cache.entries import Run
+from kvd.config.settings import Settings
+from kvd.metrics.counters import Counters
+from kvd.metrics.reasons import DropReason, HandoffOutcome, MissReason, TicketOutcome
+from kvd.metrics.status import StorageStatus
+from kvd.rpc.waiting import Turns
+from kvd_client.errors import BadRequest, TransferFailed
+from kvd_client.layout import Namespace
+from kvd_client.tickets import holder_of
+from kvd_client.wire import Want
+
+from .ages import EvictionAges
+from .arrivals import Arrivals
+from .copies import Copies, EngineBlocks, Stored, StoreKeys
+from .fetch import Fetcher
+from .handoffs import Handoffs
+from .inventory import Inventory
+from .leases import HitLease, Leases
+from .lending import Lending
+from .lookup import Hit, Lookup, PendingHit
+from .purges import Purges
+from .sealer import Sealer
+from .tickets import Tickets
+from .tier import StorageTier, Tier
+from .usage import PoolUsage
+from .writeback import WriteBack
+
+log = logging.getLogger(__name__)
+
+
+class CacheManager:
+    def __init__(
+        self,
+        settings: Settings,
+        boot: int,
+        cache: BlockCache,
+        memory: memoryview,
+        counters: Counters,
+    ) -> None:
+        self.paused = False
+        self.draining = False  # no more tickets are issued
+        self.hit_seconds = settings.pin_timeout
+        self.memory = memory
+        self.inventory = Inventory(cache)
+        self._boot = boot
+        self._cache = cache
+        self._counters = counters
+        self._tiers: list[Tier] = []
+        self._storage: list[StorageTier] = []
+        self._write_backs: list[WriteBack] = []
+        self._turns = Turns()
+        self._leases = Leases(counters)
+        self._sealer = Sealer(cache, memory, counters)
+        self._purges = Purges(cache, self._storage)
+        self._fetcher = Fetcher(cache, memory, self._tiers)
+        arrivals = Arrivals(cache, settings.handoff_timeout)
+        cache.listeners += [arrivals, EvictionAges(cache, counters)]
+
+        self.tickets = Tickets(cache, self._leases, counters, settings.ticket_timeout)
+        self.lending = Lending(
+            cache=cache,
+            leases=self._leases,
+            tickets=self.tickets,
+            fetcher=self._fetcher,
+            arrivals=arrivals,
+            sealer=self._sealer,
+            purges=self._purges,
+            storage=self._storage,
+            seconds=settings.peer_timeout,
+        )
+        self._handoffs = Handoffs(cache, self.tickets, self._fetcher, arrivals, counters)
+        self._copies = Copies(
+            cache=cache,
+            inventory=self.inventory,
+            arrivals=arrivals,
+            sealer=self._sealer,
+            counters=counters,
+            seals=settings.pool_file is not None,
+        )
+
+    def add_tier(self, tier: Tier) -> None:
+        """Add the tiers nearest first, before the daemon serves."""
+        self._tiers.append(tier)
+        self._copies.seals = True
+        if isinstance(tier, StorageTier):
+            self._storage.append(tier)
+            self.inventory.storage.append(tier.index)
+            write_back = WriteBack(self._cache, self.memory, tier)
+            self._write_backs.append(write_back)
+            self._cache.listeners.append(write_back)
+            write_back.used(self._cache.all_entries())
+
+    # Hits
+
+    def open_hit(
+        self, hit_id: int, owner: object, readers: int, on_end: Callable[[], None]
+    ) -> HitLease:
+        """The lease comes before the lookup, so that a client can release a hit at any time."""
+        lease = HitLease(
+            id=hit_id, seconds=self.hit_seconds, owner=owner, readers=readers, on_end=on_end
+        )
+        return self._leases.open(lease)
+
+    def lookup(self, wants: Sequence[Want], lease: HitLease) -> PendingHit:
+        """Pin the longest prefix that every group can restore, from any tier."""
+        start = time.monotonic()
+
+        def count(hit: Hit) -> None:
+            self._count_hit(wants, boundary.whole(wants), hit)
+            self._counters.observe("lookup_seconds", time.monotonic() - start)
+
+        if self.paused:
+            return self._conclude(Hit(0, MissReason.PAUSED), lease, count)
+        lookup = Lookup(self._cache, self._fetcher, self._purges, self._turns, wants, lease)
+        return self._conclude(lookup.run(self._tiers), lease, count)
+
+    def redeem(self, ticket: str, wants: Sequence[Want], lease: HitLease) -> PendingHit:
+        """Pin all that a ticket was issued for, or nothing."""
+
+        def count(hit: Hit) -> None:
+            if not hit.reason:
+                self._count_hit(wants, hit.tokens, hit)
+
+        lease.is_handoff = True
+        holder = holder_of(ticket)
+        result: PendingHit
+        if holder is None:
+            result = self._handoffs.miss(HandoffOutcome.MALFORMED)
+        elif self.paused:
+            self.decline(ticket)
+            result = self._handoffs.miss(HandoffOutcome.PAUSED)
+        elif holder == self._boot:
+            result = self._handoffs.redeem_here(ticket, wants, lease)
+        else:
+            result = self._handoffs.redeem_elsewhere(ticket, wants, lease, self._tiers)
+        return self._conclude(result, lease, count)
+
+    def hit(self, hit_id: int) -> HitLease:
+        return self._leases.get(HitLease, hit_id, self.hit_seconds)
+
+    def renew(self, hit_id: int) -> None:
+        self._leases.renew(self.hit(hit_id))
+
+    def release(self, hit_id: int) -> None:
+        self._leases.end(self._leases.find(HitLease, hit_id))
+
+    async def release_all(self, owner: object) -> None:
+        for lease in [lease for lease in self._leases.all(HitLease) if lease.owner is owner]:
+            await self._turns.take(sum(len(run.entries) for run in lease.runs))
+            self._leases.end(lease)
+
+    # Copies
+
+    def load(
+        self, lease: HitLease, run: Run, start: int, target: EngineBlocks
+    ) -> Coroutine[Any, Any, None]:
+        """Copy from block number `start` of one of the hit's runs. This uses up one reader."""
+        if self.paused:
+            raise TransferFailed("the daemon is paused; `kvd resume` ends that")
+        copy = self._copies.load(run, start, target)
+        lease.readers -= 1
+        if not lease.readers:
+            self._leases.end(lease)
+        return copy
+
+    def store(self, keys: StoreKeys, source: EngineBlocks) -> Stored | Coroutine[Any, Any, Stored]:
+        if self.paused:
+            count = len(keys.hashes)
+            self._counters.add("dropped_blocks", count, DropReason.PAUSED, keys.namespace.name)
+            return Stored(0, count, DropReason.PAUSED)
+        return self._copies.store(keys, source)
+
+    def can_hold(self, namespace: Namespace) -> bool:
+        """Whether one entry fits into the pool."""
+        return namespace.entry_bytes <= self._cache.slabs.largest
+
+    # Tickets
+
+    def issue(self, ticket: str, wants: Sequence[Want]) -> TicketOutcome | HandoffOutcome | None:
+        """Return why the ticket was not issued, or None."""
+        if holder_of(ticket) != self._boot:
+            raise BadRequest(
+                "the ticket is not of this daemon's run; "
+                "make it with `tickets.make(client.boot, secret)`"
+            )
+        refusal: TicketOutcome | HandoffOutcome | None
+        if self.draining:
+            refusal = TicketOutcome.DRAINING
+        elif self.paused:
+            refusal = TicketOutcome.PAUSED
+        else:
+            refusal = self.tickets.issue(ticket, wants)
+        if refusal:
+            self._counters.add("tickets", label=refusal)
+        return refusal
+
+    def decline(self, ticket: str) -> None:
+        """Unpin a ticket's blocks, wherever they are held."""
+        if holder_of(ticket) == self._boot:
+            self.tickets.unpin(ticket, TicketOutcome.DECLINED)
+        else:
+            for tier in self._tiers:
+                tier.decline_ticket(ticket)
+
+    def has_handoffs(self) -> bool:
+        """Whether a ticket has yet to be served, here or to a peer."""
+        has_hits = any(lease.is_handoff for lease in self._leases.all(HitLease))
+        return bool(self.tickets.pinning or has_hits or self.lending.busy)
+
+    def watch_loads(self) -> Callable[[], bool]:
+        """The result says whether the loads that are under way now have all ended."""
+        loading = set(self._copies.loading)
+        return lambda: loading.isdisjoint(self._copies.loading)
+
+    # Housekeeping
+
+    def names(self) -> set[str]:
+        """The namespace names that a purge could remove something of."""
+        unerased = [tier.unerased_names() for tier in self._storage]
+        return self.inventory.names().union(*unerased)
+
+    def purge(self, name: str | None) -> Coroutine[Any, Any, int]:
+        """Remove the entries of one namespace name, or all. Lookups miss from this call on.
+
+        An entry that is pinned or in a copy keeps its slot until that has ended.
+        """
+        return self._purges.start(name)
+
+    def forget_everything(self) -> None:
+        """Within one turn of the event loop, so call it only on what a purge has left."""
+        self._purges.forget_everything()
+
+    async def demote(self, name: str, is_in_use: Callable[[], bool]) -> None:
+        """Have a namespace's entries evicted first, unless it comes into use again."""
+        for entries in self._cache.in_turns(name):
+            if is_in_use():
+                return
+            self._cache.demote(entries)
+            await asyncio.sleep(0)
+
+    async def verify_restored(self) -> None:
+        await self._sealer.settle(self._cache.all_unverified())
+
+    async def seal_all(self) -> None:
+        await self._sealer.catch_up()
+
+    async def flush(self, deadline: float) -> None:
+        """Write what is sealed to the storage tiers, until the monotonic `deadline`."""
+        for write_back in self._write_backs:
+            try:
+                await asyncio.wait_for(write_back.flush(), deadline - time.monotonic())
+            except TimeoutError:
+                log.warning(
+                    "stopping with %d entries not written to the %s",
+                    write_back.queued,
+                    write_back.tier.name,
+                )
+
+    @property
+    def transfers(self) -> int:
+        """From and to other nodes."""
+        return self.lending.shipments + sum(tier.transfers for tier in self._tiers)
+
+    def usage(self) -> PoolUsage:
+        return PoolUsage.of(self._cache, self._sealer.behind, len(self._leases.all(HitLease)))
+
+    def describe_storage(self) -> dict[str, StorageStatus]:
+        return {
+            write_back.tier.name: write_back.tier.describe(write_back.queued)
+            for write_back in self._write_backs
+        }
+
+    def _conclude(
+        self, result: PendingHit, lease: HitLease, count: Callable[[Hit], None]
+    ) -> PendingHit:
+        def conclude(hit: Hit) -> Hit:
+            if not hit.tokens:
+                self._leases.end(lease)
+            count(hit)
+            return hit
+
+        async def wait(pending: Coroutine[Any, Any, Hit]) -> Hit:
+            try:
+                hit = await pending
+            except Exception:
+                self._leases.end(lease)
+                raise
+            self._leases.renew(lease)
+            return conclude(hit)
+
+        return conclude(result) if isinstance(result, Hit) else wait(result)
+
+    def _count_hit(self, wants: Sequence[Want], asked: int, hit: Hit) -> None:
+        name = wants[0].namespace.name
+        add = self._counters.add
+        add("lookups", namespace=name)
+        add("lookup_tokens", asked, namespace=name)
+        add("hit_tokens", hit.tokens - sum(hit.tier_tokens.values()), "host", name)
+        for tier, tokens in hit.tier_tokens.items():
+            add("hit_tokens", tokens, tier, name)
+        if hit.reason:
+            add("missed_tokens", asked - hit.tokens, hit.reason, name)

@@ -1,0 +1,1 @@
+"""Counters, histograms and the reasons that label them."""

@@ -1,0 +1,140 @@
+"""The daemon's state at one moment, which `kvd status` and /metrics both show.
+
+The field names are those of `kvd status --json`, which programs read. A field may be added, with a
+default for the daemons that lack it, but none may change.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class PoolStatus(Struct, kw_only=True):
+    file: str | None
+    capacity_bytes: int
+    used_bytes: int
+    pinned_bytes: int
+    entries: int
+    unsealed: int  # entries that a kill would lose
+    unverified: int
+    quarantined_bytes: int
+    evictions: int
+
+
+class StorageStatus(Struct, kw_only=True):
+    dir: str
+    capacity_bytes: int
+    used_bytes: int
+    entries: int
+    queued: int  # entries that wait to be written
+    reads: int
+    direct: bool
+
+
+class NamespaceStatus(Struct):
+    name: str
+    entries: int
+
+
+class CapacityPoint(Struct, kw_only=True):
+    """The estimated hit rate with a pool of `factor` times the size."""
+
+    pool_bytes: int
+    factor: int | float
+    hit_rate: float
+
+
+class AttachmentStatus(Struct, kw_only=True):
+    pid: int
+    label: str
+    namespace: str
+    group: int
+    device: str
+    copies: str
+    blocks: int
+    entry_bytes: int
+
+
+class EngineStatus(Struct, kw_only=True):
+    pid: int
+    label: str
+    namespace: str
+    weights_version: str
+    shares: bool
+    reason: str | None
+
+
+class MachineLimits(Struct, kw_only=True):
+    memory: tuple[int, str]  # the bytes that are still available, and what sets that bound
+    memlock: int | None
+    rdma: list[str]
+
+
+class GpuStatus(Struct):
+    uuid: str
+    context_bytes: int
+
+
+class PeerStatus(Struct, kw_only=True):
+    address: str
+    state: str
+    detail: str
+    transport: str
+
+
+class DirectoryStatus(Struct, kw_only=True):
+    url: str
+    state: str
+    detail: str
+    members: int
+    listed: bool
+    queued_hints: int
+
+
+class StreamStatus(Struct, kw_only=True):
+    model: str | None
+    topic: str
+    endpoint: str
+
+
+class Status(Struct, kw_only=True):
+    version: str
+    protocol: int
+    pid: int
+    boot: int
+    uptime: float
+    run_dir: str
+    http: str | None
+    listen: str | None
+    copier: str
+    paused: bool
+    draining: bool
+    lost_tasks: dict[str, int] = {}  # by name; with any, /healthz fails
+    cache_epoch: str
+    eviction: str
+    limits: MachineLimits
+
+    pool: PoolStatus
+    disk: StorageStatus | None
+    namespaces: list[NamespaceStatus]
+    capacity_curve: list[CapacityPoint]
+
+    clients: int
+    hits: int
+    jobs: int
+    tickets: int
+    attachments: list[AttachmentStatus]
+    engines: list[EngineStatus] = []
+    cannot_share: list[str]
+    gpus: list[GpuStatus]
+    events: list[StreamStatus]
+
+    transfers: int
+    peers: list[PeerStatus]
+    directory: DirectoryStatus | None
+    ucx_devices: str | None = None
+    require_rdma: bool = False
+
+    counters: dict[str, Any]  # a number, or numbers by label; `counters.MEANINGS` says which
+    models: dict[str, dict[str, Any]]
+    histograms: dict[str, dict[str, Any]]

@@ -1,0 +1,1 @@
+"""ZMQ sockets on the event loop, request dispatch and supervised tasks."""

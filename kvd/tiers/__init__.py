@@ -1,0 +1,1 @@
+"""The places behind the pool that blocks can come from, one folder each."""

@@ -1,0 +1,96 @@
+"""Answers peers that ask for blocks. The manager decides what they get, and this sends it."""
+
+import logging
+from collections.abc import Sequence
+
+from kvd.cluster import messages
+from kvd.manager.lending import Lent, Shipment
+from kvd.manager.manager import CacheManager
+from kvd.metrics.counters import Counters
+from kvd.metrics.reasons import HandoffOutcome, TicketOutcome
+from kvd.rpc.dispatch import Answer, check_wants
+from kvd.rpc.tasks import spawn
+from kvd.transport.ucx import Transfer, Ucx
+from kvd_client.wire import MAX_MESSAGE, Decline, Done, Release
+
+log = logging.getLogger(__name__)
+
+
+class Holder:
+    def __init__(self, manager: CacheManager, ucx: Ucx, counters: Counters) -> None:
+        self._manager = manager
+        self._lending = manager.lending
+        self._ucx = ucx
+        self._counters = counters
+
+    def handle(self, request: messages.BlockRequest) -> Answer:
+        match request:
+            case messages.Find():
+                return self._find(request)
+            case messages.Redeem():
+                return self._redeem(request)
+            case messages.Pull():
+                shipment = self._lending.ship(request.lease, request.pieces, is_last=request.last)
+                return self._send(request, shipment)
+            case messages.Damaged():
+                check_wants(request.groups)
+                self._lending.doubt(request.groups)
+            case Release():
+                self._lending.release(request.hit)
+            case Decline():
+                self._manager.tickets.unpin(request.ticket, TicketOutcome.DECLINED)
+        return Done()
+
+    def _find(self, find: messages.Find) -> messages.Offer:
+        check_wants(find.groups)
+        busy = self._lending.busy
+        if self._manager.paused:
+            groups = [Lent() for _ in find.groups]
+        else:
+            groups = self._lending.lend(find.lease, find.groups, read=find.read)
+        return messages.Offer(_holdings(groups), busy=busy)
+
+    def _redeem(self, redeem: messages.Redeem) -> messages.Offer:
+        check_wants(redeem.groups)
+        if self._manager.paused:
+            return messages.Offer([], HandoffOutcome.PAUSED)
+        result = self._lending.redeem(redeem.lease, redeem.groups, redeem.ticket, redeem.binding)
+        if isinstance(result, HandoffOutcome):
+            return messages.Offer([], result)
+        return messages.Offer(_holdings(result))
+
+    async def _send(self, pull: messages.Pull, shipment: Shipment) -> messages.Sending:
+        try:
+            manifest = await self._lending.prepare(shipment)
+        except Exception:
+            self._lending.finish(shipment)
+            raise
+        transfer = Transfer(self._manager.memory, pull.worker, pull.tag, shipment.spans, None)
+        self._ucx.start(transfer)
+        spawn("sending to a peer", self._see_through(transfer, shipment))
+        metadata_bytes = sum(len(metadata) for metadata in manifest.event_metadata if metadata)
+        if 0 < metadata_bytes < MAX_MESSAGE // 2:
+            return messages.Sending(manifest.checksums, manifest.event_metadata)
+        return messages.Sending(manifest.checksums)
+
+    async def _see_through(self, transfer: Transfer, shipment: Shipment) -> None:
+        error = await transfer.error
+        if error:
+            self._counters.add("failed_transfers", label="serve")
+            log.warning("sending to a peer failed: %s", error)
+        self._counters.copied("serve", transfer.finished_bytes, transfer.started)
+        await transfer.ended
+        self._lending.finish(shipment)
+
+
+def _holdings(groups: Sequence[Lent]) -> list[messages.Holding]:
+    return [
+        messages.Holding(
+            positions=lent.positions,
+            offsets=lent.offsets,
+            unwritten_from=lent.unwritten_from,
+            unread=lent.unread,
+            withheld=lent.withheld,
+        )
+        for lent in groups
+    ]

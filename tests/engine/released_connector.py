@@ -1,0 +1,36 @@
+"""The last release's vLLM connector, with today's daemons.
+
+That connector runs only on vLLM 0.33, so `make test-on-0.33.0` names this file.
+"""
+
+from support.released import Released
+
+ENGINES = """
+import sys
+from pathlib import Path
+from support.made_up import fresh
+from support.simulator import Simulator, make_config
+
+directory, near, far = map(Path, sys.argv[1:])
+writer = Simulator(make_config(directory, near, overlap=True), tp=2)
+reader = Simulator(make_config(directory, far, overlap=True))
+
+prompt = fresh(100)
+writer.generate(prompt)
+assert reader.generate(prompt, 5) == 96
+
+prompt = fresh(100)
+assert reader.generate(prompt, 5, params=writer.prefill(prompt)) == 99
+for engine in (writer, reader):
+    engine.drain()
+    engine.close()
+"""
+
+
+def test_released_connector_hits_and_hands_off(daemons, tmp_path):
+    a = daemons.member()
+    b = daemons.member(a)
+    (tmp_path / "source").mkdir()
+    Released(tmp_path / "source").run(ENGINES, tmp_path, a.run_dir, b.run_dir)
+    assert b.counter("handoffs")["pulled"] == 1
+    daemons.wait_until_idle()
