@@ -211,6 +211,8 @@ def test_blocks_with_long_extra_keys_reach_a_late_watcher_in_several_batches(dae
         store(engine, hashes[start:][:300], parent=parent, extra_keys=[bytes(65_400)] * 300)
     announced = []
     while len(announced) < 600:
-        for event in engine.client.watch("model").result(30).events:
-            announced += event.block_hashes
+        events = engine.client.watch("model").result(30).events
+        batch = [block_hash for event in events for block_hash in event.block_hashes]
+        assert len(batch) * 65_400 < 4 << 20
+        announced += batch
     assert announced == hashes
