@@ -1,4 +1,4 @@
-"""The one table of leases. Every pin that waits for somebody else has an owner and an expiry."""
+"""The one table of leases: pins that wait for somebody else to act, and that expire."""
 
 import asyncio
 from collections import defaultdict

@@ -4,7 +4,7 @@ A peer first asks what is here, and gets a *loan*: a lease on pinned entries. It
 of the loan, as a *shipment*, which has pins of its own because the transfer can outlive the lease.
 
 What must stay true:
-- Only sealed and verified entries leave the pool.
+- Only sealed and verified entries go to a peer.
 - Loans pin at most half of the pool. A loan with no other beside it may take more, or else a
   prefix of over half the pool could never move.
 """

@@ -1,8 +1,9 @@
 """Removes the entries of a namespace name, or of all, from the pool and the storage tiers.
 
 A purge takes many turns of the event loop, during which the pool and a tier could refill each
-other. So nothing is looked up or lent under that name until both have forgotten it. A store in that
-time may be purged too. Only then are the tiers' files erased, which can take long.
+other. So lookups and peers find nothing under that name until both have forgotten it. Only then are
+the tiers' files erased, which can take long. A store during the purge may be purged too, and a
+hand-off, which reads no storage tier, goes on until its entries are dropped.
 """
 
 import asyncio

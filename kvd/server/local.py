@@ -6,7 +6,7 @@ carries its greeting and its attaches, with their file descriptors. Its end is t
 What must stay true:
 - The daemon closes a control socket only when that client's copies have ended. An engine takes
   that as proof that it may reuse its blocks.
-- Requests act in the order sent, although they come over two sockets.
+- A request acts after the hello and the attaches that were sent before it, on the other socket.
 """
 
 import asyncio

@@ -295,6 +295,17 @@ def test_directory_of_format_1_opens_whole(daemons, disk, rank, tmp_path):
     assert (engine.pages[:3].T == [1, 2, 3]).all()
 
 
+def test_read_that_finds_no_descriptor_loses_no_entry(daemon, disk, rank):
+    engine = rank(daemon)
+    engine.store(prompt("a", 10))
+    restart(daemon)
+    disk.fail("read EMFILE")
+    with pytest.raises(TransferFailed):
+        engine.fetch(prompt("a", 10))
+    disk.mend()
+    assert engine.fetch(prompt("a", 10)) == 10
+
+
 def test_one_hung_read_fails_only_its_own_load(daemons, disk, rank):
     daemon = daemons.start(
         *disk.flags, "--disk-timeout=1s", pool=40 * ENTRY, variables=disk.variables

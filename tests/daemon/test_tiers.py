@@ -57,6 +57,20 @@ def test_only_the_peer_that_serves_reads_its_disk(daemons, rank):
     assert sorted(costs) == [(0, 0), (0, 0), (30 * ENTRY, 30)]
 
 
+def test_holder_with_the_blocks_in_memory_goes_before_one_with_them_on_disk(daemons, rank):
+    on_disk = daemons.member(flags=disk_flags(daemons, "disk"), pool=40 * ENTRY)
+    in_memory = daemons.member()
+    prompts = [prompt(number, 2) for number in range(12)]
+    for writer in (rank(on_disk), rank(in_memory)):
+        for hashes in prompts:
+            writer.store(hashes)
+    on_disk.wait_until_written()
+    store_and_write(on_disk, rank(on_disk), prompt("hot", 40))
+    reader = rank(daemons.member(on_disk, in_memory))
+    assert [reader.fetch(hashes) for hashes in prompts] == [2] * 12
+    assert on_disk.counter("copied_bytes")["disk_read"] == 0
+
+
 def test_store_whose_parent_is_only_on_disk_is_kept(daemons, rank):
     daemon = daemons.start(*disk_flags(daemons, "disk"), pool=40 * ENTRY)
     engine = rank(daemon)

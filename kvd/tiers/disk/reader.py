@@ -10,6 +10,7 @@ What must stay true:
 """
 
 import asyncio
+import errno
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Iterator
@@ -36,6 +37,7 @@ _THREADS = 4  # one computes checksums while the others wait for the disk
 _PIECE_BYTES = 8 << 20
 _PIECE_ENTRIES = 512
 _CHECKS_IN_A_TIMEOUT = 8
+_PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # which say nothing about the file
 
 
 @dataclass(eq=False)
@@ -220,13 +222,12 @@ class Reader:
         piece.delivery.fail(piece.part)
         if isinstance(error, FileNotFoundError):
             self._catalog.empty(piece.segment)
-        self._catalog.forget(piece.namespace, lost, piece.segment)
+        if not isinstance(error, OSError) or error.errno not in _PASSING_ERRORS:
+            self._catalog.forget(piece.namespace, lost, piece.segment)
         if error:
             kind = DiskFault.READ
         elif count < len(piece.places):
             kind = DiskFault.TRUNCATED
         else:
             kind = DiskFault.CHECKSUM
-        self._faults.report(
-            kind, f"dropped {len(lost)} entries that could not be read back ({error or kind})"
-        )
+        self._faults.report(kind, f"{len(lost)} entries could not be read back ({error or kind})")

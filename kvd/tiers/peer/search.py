@@ -76,23 +76,33 @@ class Search:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._timeout
         is_settled = False
-        while calls and not is_settled:
+        while calls:
             answered, _ = await asyncio.wait(
                 calls, timeout=deadline - loop.time(), return_when=asyncio.FIRST_COMPLETED
             )
             if not answered:
-                self._obstacles.append(Shortfall(MissReason.PEER_TIMEOUT, self._query.whole))
-                for peer in calls.values():
-                    peer.missed_deadline()
                 break
             for call in answered:
                 peer = calls.pop(call)
                 answer = call.result()
-                if isinstance(answer, messages.Offer) and self._is_of_use(answer):
-                    self._answers[peer] = answer
-                    is_settled |= self._is_complete(answer) and not answer.busy
+                if not isinstance(answer, messages.Offer) or not self._is_of_use(answer):
+                    continue
+                self._answers[peer] = answer
+                if self._is_complete(answer) and not answer.busy:
+                    is_settled = True
+                    deadline = min(deadline, loop.time() + self._wait_for_better(answer))
+            if is_settled and loop.time() >= deadline:
+                break
+        if calls and not is_settled:
+            self._obstacles.append(Shortfall(MissReason.PEER_TIMEOUT, self._query.whole))
+            for peer in calls.values():
+                peer.missed_deadline()
         for peer in calls.values():  # their loans may still come
             peer.call(Release(self._lease))
+
+    def _wait_for_better(self, complete: messages.Offer) -> float:
+        """If it needs a disk, give the others a moment to say that they have it in memory."""
+        return self._timeout / 10 if any(holding.unread for holding in complete.groups) else 0.0
 
     def _best(self, positions: _Positions) -> Peer | None:
         def merit(peer: Peer) -> tuple[int, int, int, float]:

@@ -24,6 +24,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.interface import PauseState, SchedulerInterface
 from vllm.v1.request import RequestStatus
 
+from ...errors import Unsupported
 from .release import features
 
 DEFAULT_VERSION = "default"
@@ -53,6 +54,11 @@ class Engine:
         self._core = _find_caller(EngineCore)  # None where a scheduler is driven on its own
         self._scheduler = _find_caller(SchedulerInterface)
         self._manager = kv_cache_manager
+        if self._scheduler is None:
+            raise Unsupported(
+                "the connector was not given its KV cache manager by a vLLM scheduler; "
+                "a custom scheduler must extend vLLM's SchedulerInterface"
+            )
 
     @property
     def has_multi_connector(self) -> bool:
