@@ -3,8 +3,10 @@
 import ctypes
 import importlib.util
 import os
+import random
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -17,8 +19,28 @@ from kvd.config.errors import StartError
 from kvd_client import Client, Unavailable
 
 _PR_SET_PDEATHSIG = 1
+_PORTS = range(20000, 29000)
 _START_TIMEOUT = 120
 _STOP_TIMEOUT = 30
+
+
+def free_port() -> int:
+    """A loopback port that is still free when a server that is slow to start comes to bind it.
+
+    It lies below the range from which Linux gives out ports by itself. An abstract socket claims it
+    against other callers, in any process, until this process ends.
+    """
+    for port in random.sample(_PORTS, len(_PORTS)):
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0kvd-port-{port}")
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            claim.close()
+        else:
+            claim.detach()
+            return port
+    raise StartError(f"no port from {_PORTS.start} to {_PORTS.stop - 1} is free on loopback")
 
 
 def has_ucx() -> bool:

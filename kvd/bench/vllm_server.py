@@ -1,7 +1,6 @@
 """Runs a real vLLM server on the CPU, in a process of its own."""
 
 import json
-import socket
 import subprocess
 import sys
 import time
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 
 from kvd.config.errors import StartError
 
-from .launch import child
+from .launch import child, free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -120,8 +119,7 @@ def launch(
 
     Call `wait` before the first request. An empty `transfer` means no KV connector.
     """
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [
         sys.executable,
         "-m",

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ import psutil
 from msgspec import msgpack
 
 from kvd.bench import launch
+from kvd.bench.launch import free_port
 from kvd.cluster import messages
 from kvd_client import Client, Want, wire
 
@@ -26,11 +26,6 @@ def until(condition, timeout=30):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.005)
     return result
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def kvd(*arguments, **keywords):
