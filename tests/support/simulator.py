@@ -28,6 +28,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_utils import init_none_hash, resolve_kv_cache_block_sizes
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_layout import KVCacheLayout
@@ -340,8 +341,13 @@ class Simulator:
             self._end_step()
 
     def discard_step(self):
-        """Aborts a step's requests, as vLLM does when it has lost an expert-parallel peer."""
-        self._begin_step()
+        """Aborts a step's requests, as vLLM does when it has lost an expert-parallel peer.
+
+        vLLM drops the step's tokens, but passes its connector's reports on under an empty step.
+        """
+        _, output, _ = self._begin_step()
+        reports = releases.runner_output([], [], output.kv_connector_output)
+        self.scheduler.update_from_output(SchedulerOutput.make_empty(), reports)
         self.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
 
     @property
