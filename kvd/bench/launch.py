@@ -84,23 +84,18 @@ def wait_for_daemon(process: subprocess.Popen[bytes], run_dir: Path, log: Path) 
     raise StartError(f"a daemon did not start:\n{log.read_text().strip()}")
 
 
+def serve_command(run_dir: Path, *flags: str) -> list[str]:
+    # -P keeps the working directory off the module path. It may be a clone of kvd's source, whose
+    # package lacks the C extensions.
+    return [sys.executable, "-P", "-m", "kvd", "serve", f"--run-dir={run_dir}", *flags]
+
+
 @contextmanager
 def daemon(run_dir: Path, pool_size: int, *flags: str) -> Iterator[Client]:
     log = run_dir.with_suffix(".log")
-    # -P keeps the working directory off the module path. It may be a clone of kvd's source, whose
-    # package lacks the C extensions.
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "kvd",
-        "serve",
-        f"--run-dir={run_dir}",
-        f"--pool-size={pool_size}",
-        "--http=off",
-    ]
+    command = serve_command(run_dir, f"--pool-size={pool_size}", "--http=off", *flags)
     with (
-        child([*command, *flags], log) as process,
+        child(command, log) as process,
         wait_for_daemon(process, run_dir, log) as client,
     ):
         yield client

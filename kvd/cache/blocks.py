@@ -1,7 +1,6 @@
 """The handle that keeps entries in their slots."""
 
 from collections.abc import Callable, Iterable
-from typing import Self
 
 from .entries import Run
 
@@ -25,12 +24,6 @@ class Blocks:
         self._give_back = None
         if give_back:
             give_back(self.run)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
 
 
 def release_all(handles: Iterable[Blocks]) -> None:

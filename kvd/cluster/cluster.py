@@ -6,7 +6,7 @@ The cluster moves no blocks. It passes requests for them to the peer tier's hold
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import zmq
 
@@ -18,7 +18,7 @@ from kvd.rpc import descriptors
 from kvd.rpc.dispatch import Answer, Dispatcher
 from kvd.rpc.tasks import spawn
 from kvd.rpc.waiting import poll_until
-from kvd.transport.addresses import own_addresses, resolve
+from kvd.transport.addresses import OwnAddresses, resolve
 from kvd.transport.tuning import rdma_devices, tune
 from kvd.transport.ucx import Ucx
 from kvd_client.errors import BadRequest
@@ -45,8 +45,7 @@ class Cluster:
 
     def __init__(
         self,
-        listen: Address,
-        host: str,
+        addresses: OwnAddresses,
         secrets: list[Secret],
         settings: LiveSettings,
         context: zmq.Context[Any],
@@ -54,6 +53,8 @@ class Cluster:
         identities: Identities,
         counters: Counters,
     ) -> None:
+        """Take the ports, so that a start fails early. Nobody is answered before `join`."""
+        listen, host = addresses
         current = settings.current
         url = current.directory
         self._valkey = ValkeyClient(current, url, dispatcher.boot) if url else None
@@ -74,21 +75,6 @@ class Cluster:
         self._identities = identities
         self._benchmark = LinkBenchmark(self.ucx, current.peer_timeout)
         self._port_watch: asyncio.Task[None] | None = None
-
-    @classmethod
-    async def listen(
-        cls,
-        address: Address,
-        secrets: list[Secret],
-        settings: LiveSettings,
-        context: zmq.Context[Any],
-        dispatcher: Dispatcher,
-        identities: Identities,
-        counters: Counters,
-    ) -> Self:
-        """Take the ports, so that a start fails early. Nobody is answered before `join`."""
-        listen, host = await own_addresses(settings.current, address)
-        return cls(listen, host, secrets, settings, context, dispatcher, identities, counters)
 
     async def join(
         self, serve_blocks: Callable[[messages.BlockRequest], Answer], inventory: Inventory
@@ -196,7 +182,7 @@ class Cluster:
         """UCX closes its TCP port for good when it cannot accept a connection."""
         while True:
             await asyncio.sleep(_BETWEEN_PORT_CHECKS)
-            if self.ucx.is_listening or descriptors.spare() < descriptors.reserve() // 2:
+            if self.ucx.is_listening or descriptors.are_low():
                 continue
             error = await asyncio.shield(self.ucx.replace_worker())
             if error:

@@ -51,7 +51,7 @@ class RunDirectory:
             await asyncio.sleep(_BETWEEN_CHECKS)
             if self._is_ours() and all(map(os.path.exists, self._sockets)):
                 continue
-            if descriptors.spare() < descriptors.reserve() // 2:
+            if descriptors.are_low():
                 continue
             try:
                 self._claim_again()

@@ -1,4 +1,4 @@
-"""Puts the daemon's parts together. No other file knows which tiers there are.
+"""Puts the daemon's parts together. This is the only file that makes a tier.
 
 Each part is given what it needs, and none is given the `Daemon`. Parts start in the order below,
 and stop in reverse.
@@ -41,6 +41,7 @@ from kvd.server.watches import Watches
 from kvd.tiers.disk.tier import DiskTier
 from kvd.tiers.peer.holder import Holder
 from kvd.tiers.peer.tier import PeerTier
+from kvd.transport.addresses import own_addresses
 
 _MOST_SOCKETS = 1 << 15  # each peer takes three
 log = logging.getLogger(__name__)
@@ -82,9 +83,9 @@ class Daemon:
             disk = DiskTier.open(settings.disk_dir, settings.disk_size, self.settings, counters)
             manager.add_tier(await disk)
         if settings.listen and settings.secret_file:
-            self.cluster = await Cluster.listen(
-                address=settings.listen,
+            self.cluster = Cluster(
                 secrets=read_secrets(settings.secret_file),
+                addresses=await own_addresses(settings, settings.listen),
                 settings=self.settings,
                 context=self._zmq,
                 dispatcher=self._dispatcher,

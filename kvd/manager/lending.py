@@ -24,6 +24,7 @@ from kvd_client.wire import Want
 
 from .arrivals import Arrivals
 from .fetch import Choice, Fetcher
+from .inventory import Inventory
 from .leases import Leases, Loan
 from .purges import Purges
 from .sealer import Sealer
@@ -69,6 +70,7 @@ class Manifest(NamedTuple):
 @dataclass(eq=False)
 class Lending:
     cache: BlockCache
+    inventory: Inventory
     leases: Leases
     tickets: Tickets
     fetcher: Fetcher
@@ -173,9 +175,8 @@ class Lending:
         for choice in choices:
             stored |= choice.blocks[0] & vacant
 
-        listed = np.zeros_like(vacant)  # more than `stored` while a tier's reads hang
-        for tier in self.storage:
-            listed |= tier.index.holds(want.namespace, want.hashes) & vacant
+        # This is more than `stored` while a tier's reads hang.
+        listed = self.inventory.in_storage(want.namespace, want.hashes) & vacant
 
         useful = _useful(want, in_pool, stored)
         size = want.namespace.entry_bytes

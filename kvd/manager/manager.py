@@ -81,6 +81,7 @@ class CacheManager:
         self.tickets = Tickets(cache, self._leases, counters, settings.ticket_timeout)
         self.lending = Lending(
             cache=cache,
+            inventory=self.inventory,
             leases=self._leases,
             tickets=self.tickets,
             fetcher=self._fetcher,

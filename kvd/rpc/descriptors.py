@@ -28,6 +28,15 @@ def spare() -> int:
         return 0
 
 
+def low_mark() -> int:
+    """With fewer than this to spare, only the clients that are connected are served."""
+    return reserve() // 2
+
+
+def are_low() -> bool:
+    return spare() < low_mark()
+
+
 def require_spare(least: int) -> None:
     if spare() < least:
         raise Overloaded(

@@ -78,7 +78,7 @@ class Attachments:
         if len(fds) != expected:
             came = f"{len(fds)} of {expected} file descriptors" if fds else "no file descriptor"
             raise Overloaded(f"{came} came with the memory; is the daemon out of descriptors?")
-        descriptors.require_spare(descriptors.reserve() // 2)
+        descriptors.require_spare(descriptors.low_mark())
         owned = fds.copy()
         fds.clear()
         session.changing.begin()

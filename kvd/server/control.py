@@ -56,7 +56,7 @@ class ControlListener:
         pid, _, _ = _CREDENTIALS.unpack(options)
         self._on_client(connection, pid)
         # Clients are refused at their hello well before this. Those that send none end up here.
-        if descriptors.spare() < descriptors.reserve() // 2:
+        if descriptors.are_low():
             self._take_a_rest()
         return True
 

@@ -212,12 +212,11 @@ class LocalServer:
                 f"the daemon has {limits.CLIENTS} clients, which is the limit; "
                 f"pid {pid} has {count} of them"
             )
-        reserve = descriptors.reserve()
         if is_operator:
-            descriptors.require_spare(reserve // 2)
+            descriptors.require_spare(descriptors.low_mark())
         else:
             # A client's ZMQ connection may not have been accepted yet, so each counts once more.
-            descriptors.require_spare(reserve + len(self._greeted))
+            descriptors.require_spare(descriptors.reserve() + len(self._greeted))
 
     def _end(self, session: Session) -> None:
         if not session.is_ending:

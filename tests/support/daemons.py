@@ -57,16 +57,7 @@ class Daemon:
         self.start()
 
     def start(self):
-        command = [
-            *self._prefix,
-            sys.executable,
-            "-P",
-            "-m",
-            "kvd",
-            "serve",
-            f"--run-dir={self.run_dir}",
-            *self._flags,
-        ]
+        command = [*self._prefix, *launch.serve_command(self.run_dir, *self._flags)]
         # aiohttp reads the machine's certificates on import, which is a tenth of a start.
         variables = {"SSL_CERT_FILE": os.devnull, **self._variables}
         self.process = self._stack.enter_context(launch.child(command, self.log, variables))
