@@ -153,7 +153,9 @@ def test_subscriber_that_never_reads_grows_nothing_and_gets_a_snapshot_when_it_d
         [],
     )
     with Subscriber(*endpoints) as router:
-        until(lambda: router.read().clears)
+        # A new subscriber gets the kept snapshot, and a fresh one up to five seconds later. That
+        # one takes memory once, which would count as growth if it came during the stores.
+        until(lambda: router.read().clears >= 2)
         for number in range(450):
             engine.cache.store(
                 prompt(number, 50), range(50), tokens=range(70_000, 70_000 + 50 * 1024)
