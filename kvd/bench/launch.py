@@ -44,7 +44,7 @@ def free_port() -> int:
 
 
 def has_ucx() -> bool:
-    return importlib.util.find_spec("ucxx") is not None
+    return importlib.util.find_spec("libucx") is not None
 
 
 @contextmanager

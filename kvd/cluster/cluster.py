@@ -1,6 +1,7 @@
 """This daemon's place in its cluster: whom it knows, and whom a lookup should ask.
 
-The cluster moves no blocks. It passes requests for them to the peer tier's holder.
+The cluster knows no blocks. It passes requests for them to the peer tier's holder, and gives that
+tier a sender and a receiver for their bytes.
 """
 
 import asyncio
@@ -10,16 +11,22 @@ from typing import Any
 
 import zmq
 
+from kvd.config.errors import StartError
 from kvd.config.live import LiveSettings
 from kvd.config.units import Address, parse_address
+from kvd.devices.pool import lockable_memory
 from kvd.manager.inventory import Inventory
 from kvd.metrics.counters import Counters
 from kvd.rpc import descriptors
 from kvd.rpc.dispatch import Answer, Dispatcher
 from kvd.rpc.tasks import spawn
 from kvd.rpc.waiting import poll_until
+from kvd.transport.adapters import MEMLOCK_FIX, require_memlock
 from kvd.transport.addresses import OwnAddresses, resolve
-from kvd.transport.tuning import rdma_devices, tune
+from kvd.transport.libucx import UcxError
+from kvd.transport.memory import Memory
+from kvd.transport.progress import ProgressThread
+from kvd.transport.tuning import tune
 from kvd.transport.ucx import Ucx
 from kvd_client.errors import BadRequest
 from kvd_client.wire import Done, Ping, Report, Want
@@ -33,11 +40,19 @@ from .membership import Membership
 from .peer import Peer, PeerEvents, PeerState
 from .secret import Secret
 from .this_daemon import ThisDaemon
+from .transfers import encryption
+from .transfers.receiver import Receiver
+from .transfers.sender import Sender
 from .valkey_client import ValkeyClient
 
 _FIRST_CONTACT = 1.0
 _BETWEEN_PORT_CHECKS = 4.0
 log = logging.getLogger(__name__)
+
+
+def registered_bytes(pool_size: int, *, encrypt: bool) -> int:
+    """How much memory a daemon registers with UCX."""
+    return 2 * encryption.STAGING_BYTES if encrypt else pool_size
 
 
 class Cluster:
@@ -51,6 +66,7 @@ class Cluster:
         context: zmq.Context[Any],
         dispatcher: Dispatcher,
         identities: Identities,
+        pool: memoryview,
         counters: Counters,
     ) -> None:
         """Take the ports, so that a start fails early. Nobody is answered before `join`."""
@@ -61,8 +77,15 @@ class Cluster:
         self._listener = PeerListener(listen, context, dispatcher, counters, self._handle)
         self.address = Address(host, self._listener.address.port)
         tuning = tune(host)
-        self.ucx = Ucx(current.peer_timeout, require_rdma=current.require_rdma)
-        if current.require_rdma and not rdma_devices():
+        nbytes = registered_bytes(len(pool), encrypt=current.encrypt)
+        require_memlock(lockable_memory(), nbytes, tuning.rdma_ports)
+        if current.encrypt:
+            encryption.require_library()
+        self.ucx = Ucx(tuning, current.peer_timeout, require_rdma=current.require_rdma)
+        self.pool = Memory(pool)
+        self.sender = Sender(self.ucx, current.peer_timeout, encrypt=current.encrypt)
+        self.receiver = Receiver(self.ucx, current.peer_timeout, encrypt=current.encrypt)
+        if current.require_rdma and not tuning.rdma_ports:
             log.error(
                 "require_rdma is set, but UCX has no RDMA device, so no peer will be used; "
                 "see `kvd doctor`"
@@ -70,16 +93,17 @@ class Cluster:
         self.membership = Membership(settings, host, self._dial)
         self.directory: Directory | None = None
         self._us = ThisDaemon(
-            dispatcher.boot, settings, secrets, context, self.ucx, tuning, counters
+            dispatcher.boot, settings, secrets, context, self.ucx, self.sender.shares, counters
         )
         self._identities = identities
-        self._benchmark = LinkBenchmark(self.ucx, current.peer_timeout)
+        self._benchmark = LinkBenchmark(self.ucx, self.sender, self.receiver)
         self._port_watch: asyncio.Task[None] | None = None
 
     async def join(
         self, serve_blocks: Callable[[messages.BlockRequest], Answer], inventory: Inventory
     ) -> None:
         """Peers that are running get a moment to answer, so that the first lookup can use them."""
+        await asyncio.to_thread(self._register_memory)
         self._serve_blocks = serve_blocks
         self.membership.start()
         if self._valkey:
@@ -155,7 +179,21 @@ class Cluster:
                 return self._engines()
             case messages.Sample():
                 return self._benchmark.send(request)
+            case messages.Keep() | messages.Encrypt() | messages.Finish():
+                return self.sender.handle(request)
         return self._serve_blocks(request)
+
+    def _register_memory(self) -> None:
+        """The pool has been faulted in. With encryption, UCX never touches it."""
+        stagings = [self.sender.staging, self.receiver.staging]
+        try:
+            for memory in [staging.memory for staging in stagings if staging] or [self.pool]:
+                self.ucx.register(memory)
+        except UcxError as error:
+            raise StartError(
+                f"UCX cannot register the pool for RDMA ({error}); "
+                f"keep a pool file on tmpfs or hugetlbfs, and {MEMLOCK_FIX}"
+            ) from None
 
     def _dial(self, address: Address) -> Peer:
         events = PeerEvents(
@@ -182,14 +220,17 @@ class Cluster:
         """UCX closes its TCP port for good when it cannot accept a connection."""
         while True:
             await asyncio.sleep(_BETWEEN_PORT_CHECKS)
-            if self.ucx.is_listening or descriptors.are_low():
-                continue
-            error = await asyncio.shield(self.ucx.replace_worker())
-            if error:
-                log.error("UCX has closed its port, and cannot open another (%s)", error)
-                continue
-            log.warning("UCX closed its port, likely for want of descriptors; it has a new one")
-            self._listener.open(self._us.secrets[0])  # callers learn it from their next hello
+            for thread in self.ucx.threads:
+                if not thread.is_listening and not descriptors.are_low():
+                    await self._replace_worker(thread)
+
+    async def _replace_worker(self, thread: ProgressThread) -> None:
+        error = await asyncio.shield(thread.replace_worker())
+        if error:
+            log.error("UCX has closed its port, and cannot open another (%s)", error)
+            return
+        log.warning("UCX closed its port, likely for want of descriptors; it has a new one")
+        self._listener.open(self._us.secrets[0])  # callers learn it from their next hello
 
     def _introduce(self, peer: Peer) -> None:
         peer.call(self._engines()).add_done_callback(lambda call: self._meet(call.result()))

@@ -3,54 +3,76 @@
 import asyncio
 import math
 import os
-import secrets
 import time
 from statistics import median
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from kvd.transport.ucx import Transfer, Ucx
+from kvd.rpc.tasks import spawn
+from kvd.transport.adapters import MEMLOCK_FIX
+from kvd.transport.libucx import UcxError
+from kvd.transport.memory import Memory, Span
+from kvd.transport.ucx import Ucx
 from kvd_client.errors import Overloaded, TransferFailed
 from kvd_client.wire import Ping, Refused
 
 from . import messages
 from .peer import Peer
+from .transfers.receiver import Receiver, Reception
+from .transfers.sender import Sender, Sending
+from .transfers.verifier import Verifier
 
 _PIECE_BYTES = 2 << 20
-_SLOTS = 32  # more than are in flight, and than a CPU's cache holds
+_SLOTS = 32  # more than a CPU's cache holds
 _PINGS = 21
 
 
-class LinkBenchmark:
-    def __init__(self, ucx: Ucx, timeout: float) -> None:
+class _Scratch:
+    """Memory for one measurement at a time. It is made for the first, and kept, as UCX needs."""
+
+    def __init__(self, ucx: Ucx) -> None:
+        self.is_in_use = False
         self._ucx = ucx
-        self._timeout = timeout
-        self._is_sending = False
+        self._memory: Memory | None = None
+
+    async def take(self) -> Memory:
+        if self.is_in_use:
+            raise Overloaded("a link is being measured already; try again when that has ended")
+        self.is_in_use = True
+        try:
+            return await asyncio.to_thread(self._prepare)
+        except UcxError as error:
+            self.is_in_use = False
+            raise TransferFailed(f"UCX cannot register memory ({error}); {MEMLOCK_FIX}") from None
+
+    def _prepare(self) -> Memory:
+        if not self._memory:
+            self._memory = Memory(memoryview(bytearray(_SLOTS * _PIECE_BYTES)))
+        self._ucx.register(self._memory)
+        # The pattern is one byte longer than a piece, so that the slots all differ.
+        view = self._memory.view
+        view[:] = memoryview(os.urandom(_PIECE_BYTES + 1) * _SLOTS)[: len(view)]
+        return self._memory
+
+
+class LinkBenchmark:
+    """A slot is written again and again, but always with the same bytes, so no check can race."""
+
+    def __init__(self, ucx: Ucx, sender: Sender, receiver: Receiver) -> None:
+        self._sender = sender
+        self._receiver = receiver
+        self._source = _Scratch(ucx)
+        self._destination = _Scratch(ucx)
 
     async def measure(self, peer: Peer, nbytes: int) -> dict[str, Any]:
         round_trips = [await self._ping(peer) for _ in range(_PINGS)]
-        memory = await asyncio.to_thread(_scratch)
         spans = _spans(math.ceil(nbytes / _PIECE_BYTES))
-        tag = secrets.randbits(62)
-        reply = await self._call(peer, messages.Sample(self._ucx.worker, tag, len(spans)))
-        actual = []
-
-        def on_piece(number: int) -> None:
-            actual.append(_checksum(memory, spans[number]))
-
-        start = time.perf_counter()
-        transfer = Transfer(memory, peer.worker, tag, spans, on_piece)
-        self._ucx.start(transfer)
-        error = await transfer.error
-        seconds = time.perf_counter() - start
-        if error:
-            raise TransferFailed(f"the transfer from {peer.address} failed: {error}")
-        by_slot = reply.checksums[0] if isinstance(reply, messages.Sending) else []
-        if actual != (by_slot * math.ceil(len(spans) / _SLOTS))[: len(spans)]:
-            raise TransferFailed(
-                f"the bytes from {peer.address} arrived damaged; check the network's hardware"
-            )
+        memory = await self._destination.take()
+        try:
+            seconds = await self._time_transfer(peer, memory, spans)
+        finally:
+            self._destination.is_in_use = False
         return {
             "bytes": len(spans) * _PIECE_BYTES,
             "seconds": seconds,
@@ -59,20 +81,43 @@ class LinkBenchmark:
         }
 
     async def send(self, sample: messages.Sample) -> messages.Sending:
-        if self._is_sending:
-            raise Overloaded("the peer is being measured already; try again when that has ended")
-        self._is_sending = True
-        memory = await asyncio.to_thread(_scratch)
-        checksums = await asyncio.to_thread(
-            lambda: [_checksum(memory, span) for span in _spans(_SLOTS)]
-        )
-        transfer = Transfer(memory, sample.worker, sample.tag, _spans(sample.pieces), None)
-        transfer.error.add_done_callback(self._on_sent)
-        self._ucx.start(transfer)
-        return messages.Sending([checksums])
+        self._sender.check(sample)
+        memory = await self._source.take()
+        checksums = await asyncio.to_thread(_checksums, memory, _spans(_SLOTS))
+        sending = self._sender.start(sample, memory, _spans(sample.pieces))
+        spawn("sending a sample", self._see_through(sending))
+        return messages.Sending([checksums], grant=sending.grant)
 
-    def _on_sent(self, _error: object) -> None:
-        self._is_sending = False
+    async def _see_through(self, sending: Sending) -> None:
+        await sending.outcome
+        self._source.is_in_use = False
+
+    async def _time_transfer(self, peer: Peer, memory: Memory, spans: list[Span]) -> float:
+        reception = Reception(self._receiver, peer, memory, spans)
+        request = messages.Sample(
+            reception.worker, reception.tag, len(spans), reception.reads, reception.key_share
+        )
+        reply = await self._call(peer, request)
+        if not isinstance(reply, messages.Sending) or not reply.checksums:
+            raise TransferFailed(f"{peer.address} cannot be measured: unexpected reply")
+        actual: list[int] = []
+        verifier = Verifier(
+            spans,
+            compute=lambda pieces: _checksums(memory, spans[pieces]),
+            commit=lambda _pieces, checksums: actual.extend(checksums),
+        )
+        start = time.perf_counter()
+        await reception.run(reply.grant, verifier.landed, failed=lambda _error: None)
+        reception.finish()
+        await verifier.finish()
+        seconds = time.perf_counter() - start
+        if reception.error:
+            raise TransferFailed(f"the transfer from {peer.address} failed: {reception.error}")
+        if actual != (reply.checksums[0] * math.ceil(len(spans) / _SLOTS))[: len(spans)]:
+            raise TransferFailed(
+                f"the bytes from {peer.address} arrived damaged; check the network's hardware"
+            )
+        return seconds
 
     async def _ping(self, peer: Peer) -> float:
         start = time.perf_counter()
@@ -81,7 +126,7 @@ class LinkBenchmark:
 
     async def _call(self, peer: Peer, request: messages.Request) -> messages.Reply:
         call = peer.call(request)
-        await asyncio.wait([call], timeout=self._timeout)
+        await asyncio.wait([call], timeout=self._receiver.timeout)
         if not call.done():
             raise TransferFailed(f"{peer.address} did not answer within peer_timeout")
         reply = call.result()
@@ -90,16 +135,10 @@ class LinkBenchmark:
         return reply
 
 
-def _scratch() -> memoryview:
-    """The pattern is one byte longer than a piece, so that the slots all differ."""
-    return memoryview(bytearray(os.urandom(_PIECE_BYTES + 1)) * _SLOTS)
-
-
-def _spans(pieces: int) -> list[tuple[int, int]]:
+def _spans(pieces: int) -> list[Span]:
     starts = [number % _SLOTS * _PIECE_BYTES for number in range(pieces)]
     return [(start, start + _PIECE_BYTES) for start in starts]
 
 
-def _checksum(memory: memoryview, span: tuple[int, int]) -> int:
-    start, end = span
-    return xxh3_64_intdigest(memory[start:end])
+def _checksums(memory: Memory, spans: list[Span]) -> list[int]:
+    return [xxh3_64_intdigest(memory.view[start:end]) for start, end in spans]

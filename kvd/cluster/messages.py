@@ -5,6 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from kvd.transport.server import Source
 from kvd_client.wire import (
     MAX_BLOCKS,
     Decline,
@@ -22,10 +23,12 @@ from . import identities
 from .identities import Engine
 
 OLDEST_VERSION = 1
-NEWEST_VERSION = 2
+NEWEST_VERSION = 3
 DAMAGED_VERSION = 2  # the first with Damaged
+READS_VERSION = 3  # the first with Grant and Prefilled
 
 Worker = Annotated[bytes, Meta(min_length=1)]  # a UCX address
+KeyShare = Annotated[bytes, Meta(max_length=64)]  # empty without encryption
 Position = Annotated[int, Meta(ge=0, lt=MAX_BLOCKS)]
 Positions = Annotated[list[Position], Meta(max_length=MAX_BLOCKS)]
 
@@ -36,12 +39,14 @@ class Hello(Message, frozen=True):
     tuning: dict[str, str]  # the UCX settings that must be equal on both sides
     cache_epoch: str = "0"
     boot: Id = 0
+    key_share: KeyShare = b""
 
 
 class Welcome(Message, frozen=True):
     version: int
     worker: Worker
     require_rdma: bool = False
+    key_share: KeyShare = b""
 
 
 class Find(Message, frozen=True):
@@ -90,7 +95,7 @@ class Offer(Message, frozen=True):
 
 
 class Piece(Struct, frozen=True, array_like=True):
-    """One UCX message: `count` entries of a holding from number `first`, adjacent in both pools."""
+    """`count` entries of a holding from number `first`, which are adjacent in both pools."""
 
     group: Position
     first: Position
@@ -98,13 +103,18 @@ class Piece(Struct, frozen=True, array_like=True):
 
 
 class Pull(Message, frozen=True):
-    """Piece `i` is sent with the tag `tag + i`. The `last` pull ends the lease."""
+    """A puller that `reads` gets a grant. To any other, piece `i` is sent with the tag `tag + i`.
+
+    The `last` pull ends the lease. `key_share` is that of the connection's hello.
+    """
 
     lease: Id
     worker: Worker
     tag: Id
     pieces: Annotated[list[Piece], Meta(min_length=1)]
     last: bool = True
+    reads: bool = False
+    key_share: KeyShare = b""
 
 
 class Sample(Message, frozen=True):
@@ -113,13 +123,48 @@ class Sample(Message, frozen=True):
     worker: Worker
     tag: Id
     pieces: Annotated[int, Meta(ge=1, le=MAX_BLOCKS)]
+    reads: bool = False
+    key_share: KeyShare = b""
+
+
+class Grant(Struct, frozen=True):
+    """The pieces stay in place until `Finish`, or for `seconds` after the latest request."""
+
+    id: Id
+    seconds: Annotated[float, Meta(gt=0)]
+    source: Source | None = None  # None if they are encrypted
+    salt: KeyShare = b""
 
 
 class Sending(Message, frozen=True):
     checksums: list[list[int]]  # by piece
     event_metadata: Sequence[bytes | None] = field(default=(), name="notes")  # by entry
+    grant: Grant | None = None
+
+
+class Keep(Message, frozen=True):
+    """Renews a grant. It may also name a batch whose buffer the holder can use again."""
+
+    grant: Id
+    read_batch: Id | None = None
+
+
+class Encrypt(Message, frozen=True):
+    grant: Id
+    batch: Id
+
+
+class Encrypted(Message, frozen=True):
+    source: Source
+
+
+class Finish(Message, frozen=True):
+    grant: Id
+    nbytes: Id  # that were read
+    failed: bool
 
 
 BlockRequest = Find | Redeem | Decline | Pull | Release | Damaged
-Request = BlockRequest | Hello | Engines | Ping | Sample
-Reply = Welcome | Offer | Sending | Engines | Done | Refused
+GrantRequest = Keep | Encrypt | Finish
+Request = BlockRequest | GrantRequest | Hello | Engines | Ping | Sample
+Reply = Welcome | Offer | Sending | Encrypted | Engines | Done | Refused

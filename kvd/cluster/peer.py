@@ -16,6 +16,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
@@ -30,7 +31,7 @@ from kvd_client.wire import Ping, Refused
 from . import messages
 from .secret import Secret
 from .sockets import HANDSHAKE_FAILED, Sockets, configure
-from .this_daemon import ThisDaemon
+from .this_daemon import ENCRYPT_FIX, ThisDaemon
 
 _EVENTS = (
     HANDSHAKE_FAILED
@@ -58,6 +59,13 @@ class PeerState(StrEnum):
     SELF = "self"
 
 
+class KeyShares(NamedTuple):
+    """What the two ends gave in their greeting. Both are empty without encryption."""
+
+    ours: bytes = b""
+    theirs: bytes = b""
+
+
 @dataclass(frozen=True)
 class PeerEvents:
     changed: Callable[["Peer"], None]  # its state
@@ -73,6 +81,7 @@ class Peer:
         self.boot = 0
         self.version = 0  # of the cluster protocol
         self.worker = b""  # its UCX address; empty while there is no connection
+        self.key_shares = KeyShares()
         self.secret = us.secrets[0]  # of the latest dial
         self.last_of_use = 0.0
         self._us = us
@@ -88,7 +97,7 @@ class Peer:
     @property
     def transport(self) -> str:
         """Empty until UCX has had a reason to connect."""
-        return self._us.ucx.transports.get(self.worker, "")
+        return self._us.ucx.links.lanes.get(self.worker, "")
 
     def call(self, request: messages.Request) -> asyncio.Future[messages.Reply]:
         """The future never raises: a lost connection answers `Refused`."""
@@ -168,7 +177,9 @@ class Peer:
         event = parse_monitor_message(frames)["event"]
         last_secret = self._us.secrets[-1]
         if event == zmq.Event.HANDSHAKE_SUCCEEDED:
-            self.call(self._us.hello()).add_done_callback(self._on_greeting)
+            hello = self._us.hello()
+            self.key_shares = KeyShares(ours=hello.key_share)
+            self.call(hello).add_done_callback(self._on_greeting)
         elif not event & HANDSHAKE_FAILED:
             self._lose(
                 PeerState.DOWN, "cannot connect; check that it runs and listens on this address"
@@ -197,15 +208,19 @@ class Peer:
         if self.boot == self._us.boot:
             self._enter(PeerState.SELF)
             return
+        if self.key_shares.ours and not welcome.key_share:
+            self._enter(PeerState.INCOMPATIBLE, f"only this daemon encrypts blocks; {ENCRYPT_FIX}")
+            return
         if welcome.worker != self._last_worker:
             self._forget_last_worker()
         if self._us.settings.current.require_rdma or welcome.require_rdma:
-            refusal = await asyncio.shield(self._us.ucx.connect_by_rdma(welcome.worker))
+            refusal = await asyncio.shield(self._us.ucx.links.check_rdma(welcome.worker))
             if refusal:
                 self._enter(PeerState.NO_RDMA, refusal)
                 return
         self.version = welcome.version
         self.worker = welcome.worker
+        self.key_shares = self.key_shares._replace(theirs=welcome.key_share)
         self._last_worker = b""
         self._failures = 0
         self._enter(PeerState.UP)
@@ -246,7 +261,7 @@ class Peer:
 
     def _forget_last_worker(self) -> None:
         if self._last_worker:
-            self._us.ucx.forget(self._last_worker, "the connection was lost")
+            self._us.ucx.links.forget(self._last_worker)
             self._last_worker = b""
 
     def _back_off(self, longest: float) -> float:

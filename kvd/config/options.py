@@ -112,6 +112,12 @@ OPTIONS = {
         help="refuse any peer that UCX would reach over TCP",
         default="false",
     ),
+    "encrypt": Option(
+        parse=parsers.boolean,
+        metavar="BOOL",
+        help="encrypt blocks between nodes; set it on every node, or on none",
+        default="false",
+    ),
     "directory": Option(
         parse=parsers.directory_url,
         metavar="URL",

@@ -41,6 +41,7 @@ class Settings:
     secret_file: Path | None
     peer_refresh: float
     require_rdma: bool
+    encrypt: bool
     directory: str | None = field(repr=False)  # The URL may contain a password.
     directory_password_file: Path | None
     directory_timeout: float

@@ -18,7 +18,6 @@ from kvd.metrics.status import (
 )
 from kvd.rpc import tasks
 from kvd.server.session import Attachment
-from kvd.transport.tuning import rdma_devices
 from kvd_client.version import VERSION
 from kvd_client.wire import NEWEST_VERSION, Describe
 
@@ -50,7 +49,9 @@ def describe(daemon: Daemon, http: Address | None) -> Status:
         cache_epoch=settings.cache_epoch,
         eviction=settings.eviction,
         limits=MachineLimits(
-            memory=available_memory(), memlock=lockable_memory(), rdma=rdma_devices()
+            memory=available_memory(),
+            memlock=lockable_memory(),
+            rdma=cluster.ucx.tuning.rdma_ports if cluster else [],
         ),
         pool=_pool(daemon, usage),
         disk=manager.describe_storage().get("disk"),
@@ -74,8 +75,9 @@ def describe(daemon: Daemon, http: Address | None) -> Status:
         transfers=manager.transfers,
         peers=cluster.membership.describe() if cluster else [],
         directory=cluster.directory.describe() if cluster and cluster.directory else None,
-        ucx_devices=os.environ.get("UCX_NET_DEVICES", "all") if cluster else None,
+        ucx_devices=cluster.ucx.tuning.devices if cluster else None,
         require_rdma=settings.require_rdma,
+        encrypt=settings.encrypt,
         counters=daemon.counters.totals(),
         models=daemon.counters.by_model(),
         histograms=daemon.counters.distributions(),
@@ -93,7 +95,7 @@ def _pool(daemon: Daemon, usage: PoolUsage) -> PoolStatus:
         entries=usage.entries.total(),
         unsealed=usage.unsealed + unrecorded,
         unverified=usage.unverified,
-        quarantined_bytes=daemon.cluster.ucx.quarantined_bytes if daemon.cluster else 0,
+        quarantined_bytes=daemon.cluster.ucx.links.quarantined_bytes if daemon.cluster else 0,
         evictions=usage.evictions,
     )
 

@@ -90,6 +90,7 @@ class Daemon:
                 context=self._zmq,
                 dispatcher=self._dispatcher,
                 identities=self.identities,
+                pool=self.pool.view,
                 counters=counters,
             )
             self._running.push_async_callback(self.cluster.close)
@@ -102,7 +103,7 @@ class Daemon:
         announcer = Announcer(manager.inventory, is_publishing=bool(settings.events))
         self.admin = Admin(manager, announcer, settings.run_dir)
         if self.cluster:
-            holder = Holder(manager, self.cluster.ucx, self.counters)
+            holder = Holder(manager, self.cluster, self.counters)
             await self.cluster.join(holder.handle, manager.inventory)
 
         self.attachments = Attachments(manager, self.pool, settings, self.identities, self.counters)

@@ -134,6 +134,7 @@ class Status(Struct, kw_only=True):
     directory: DirectoryStatus | None
     ucx_devices: str | None = None
     require_rdma: bool = False
+    encrypt: bool = False
 
     counters: dict[str, Any]  # a number, or numbers by label; `counters.MEANINGS` says which
     models: dict[str, dict[str, Any]]

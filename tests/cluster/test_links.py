@@ -4,10 +4,10 @@ import json
 from contextlib import suppress
 from functools import partial
 
+from kvd.transport.transports import is_rdma
 from support.daemons import SECRET, free_port, kvd, refusal, until
 from support.ranks import prompt
 
-from kvd.transport.transports import is_rdma
 from kvd.transport.tuning import rdma_devices
 from kvd_client import TransferFailed
 

@@ -11,11 +11,10 @@ import psutil
 from kvd.config.settings import Settings
 from kvd.config.units import format_size
 from kvd.devices.host import COPIER
-from kvd.devices.pool import HEADROOM, available_memory, lockable_memory
+from kvd.devices.pool import HEADROOM, available_memory
 from kvd_client import KvdError, Unavailable, paths
 
 from .findings import Finding, Status, fail, ok, warn
-from .network import usable_rdma
 
 _SOCKET_MODE = 0o660
 _STAT_BLOCK_BYTES = 512
@@ -42,16 +41,13 @@ def check_daemon(settings: Settings, status: Status, error: KvdError | None) -> 
 
 def check(settings: Settings, status: Status) -> Iterator[Finding]:
     if status:
-        pool_size = status["pool"]["capacity_bytes"]
         pool_file = Path(status["pool"]["file"]) if status["pool"]["file"] else None
         needed = 0  # The running daemon already has its pool.
     else:
-        pool_size = settings.pool_size
         pool_file = settings.pool_file
-        needed = max(0, pool_size - _allocated_bytes(pool_file))
+        needed = max(0, settings.pool_size - _allocated_bytes(pool_file))
     yield _check_sockets(settings.run_dir)
     yield _check_memory(status, needed)
-    yield _check_memlock(status, pool_size)
     yield _check_pool_file(pool_file, needed, is_in_use=bool(status))
     yield from _check_disk_tier(settings, status)
 
@@ -100,17 +96,6 @@ def _check_memory(status: Status, needed: int) -> Finding:
     else:
         fix = "lower --pool-size, or add memory"
     return fail("memory", message, fix)
-
-
-def _check_memlock(status: Status, pool_size: int) -> Finding:
-    limit = status["limits"]["memlock"] if status else lockable_memory()
-    if limit is None or limit >= pool_size:
-        return ok("memlock", "covers the pool")
-    if not usable_rdma(status):
-        return ok("memlock", f"{format_size(limit)}; only RDMA would need it to cover the pool")
-    message = f"{format_size(limit)}, and RDMA must lock {format_size(pool_size)}"
-    fix = "set LimitMEMLOCK=infinity or `ulimit -l unlimited`, or grant IPC_LOCK"
-    return fail("memlock", message, fix)
 
 
 def _check_pool_file(path: Path | None, needed: int, *, is_in_use: bool) -> Finding:

@@ -1,33 +1,30 @@
 """Checks UCX, the peers and the directory."""
 
 import asyncio
-import os
 from collections.abc import Iterator
 from typing import Any
 
+from kvd.cluster.cluster import registered_bytes
 from kvd.cluster.secret import read_secrets
+from kvd.cluster.transfers import encryption
 from kvd.cluster.valkey_client import ValkeyClient
 from kvd.config.errors import StartError
 from kvd.config.settings import Settings
-from kvd.config.units import Address
+from kvd.config.units import Address, format_size
+from kvd.devices.pool import lockable_memory
+from kvd.transport import adapters
 from kvd.transport.addresses import own_addresses, resolve
-from kvd.transport.transports import is_rdma
-from kvd.transport.tuning import rdma_devices, rdma_hardware, tune
+from kvd.transport.tuning import tune
 from kvd.transport.ucx import Ucx
 
 from .findings import Finding, Level, Status, fail, ok, warn
 
 _RDMA_FIX = (
     "install a UCX that has RDMA, set RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=true, "
-    "and expose /dev/infiniband"
+    "expose /dev/infiniband, and check the port's link, UCX_TLS and UCX_NET_DEVICES"
 )
 _DIRECTORY_FIX = "check that it runs, and the address, password and certificate"
 _HEALTHY_PEER_STATES = ("up", "leaving", "connecting")
-
-
-def usable_rdma(status: Status) -> list[str]:
-    """Return the RDMA ports that the running daemon can use, or that a new one could."""
-    return list(status["limits"]["rdma"]) if status else rdma_devices()
 
 
 def check(settings: Settings, status: Status) -> Iterator[Finding]:
@@ -40,10 +37,13 @@ def check(settings: Settings, status: Status) -> Iterator[Finding]:
 
 
 def _check_running(status: dict[str, Any]) -> Iterator[Finding]:
-    yield _check_transports(status["ucx_devices"], status, require_rdma=status["require_rdma"])
+    ports = status["limits"]["rdma"]
+    nbytes = registered_bytes(status["pool"]["capacity_bytes"], encrypt=bool(status.get("encrypt")))
+    yield _check_memlock(status["limits"]["memlock"], nbytes, ports)
+    yield _check_transports(status["ucx_devices"], ports, require_rdma=status["require_rdma"])
     for peer in status["peers"]:
         if peer["state"] != "self":
-            yield _check_peer(peer, status)
+            yield _check_peer(peer, has_rdma=bool(ports))
     directory = status["directory"]
     if not directory:
         return
@@ -54,16 +54,30 @@ def _check_running(status: dict[str, Any]) -> Iterator[Finding]:
         yield fail("directory", message, _DIRECTORY_FIX)
 
 
-def _check_transports(devices: str, status: Status, *, require_rdma: bool) -> Finding:
-    if usable_rdma(status):
-        return ok("ucx", f"RDMA and TCP, on {devices}")
-    if require_rdma or rdma_hardware():
-        level = Level.FAIL if require_rdma else Level.WARN
-        return Finding(level, "ucx", f"only TCP, on {devices}, and no RDMA", _RDMA_FIX)
-    return ok("ucx", f"TCP, on {devices}")
+def _check_memlock(limit: int | None, nbytes: int, ports: list[str]) -> Finding:
+    needed = adapters.locked_memory_needed(nbytes, ports)
+    if limit is None:
+        return ok("memlock", "unlimited")
+    if not ports:
+        return ok("memlock", f"{format_size(limit)}; only RDMA would need it to cover the pool")
+    message = f"{format_size(limit)}, and RDMA must lock {format_size(needed)}"
+    if limit < needed:
+        return fail("memlock", message, adapters.MEMLOCK_FIX)
+    return ok("memlock", message)
 
 
-def _check_peer(peer: dict[str, Any], status: Status) -> Finding:
+def _check_transports(devices: str, ports: list[str], *, require_rdma: bool) -> Finding:
+    if ports:
+        return ok("ucx", f"RDMA on {', '.join(ports)}; its devices are {devices}")
+    unusable = adapters.installed()
+    if not require_rdma and not unusable:
+        return ok("ucx", f"TCP, on {devices}")
+    why = f"UCX does not use {', '.join(unusable)}" if unusable else "there is no RDMA adapter"
+    level = Level.FAIL if require_rdma else Level.WARN
+    return Finding(level, "ucx", f"only TCP, on {devices}: {why}", _RDMA_FIX)
+
+
+def _check_peer(peer: dict[str, Any], *, has_rdma: bool) -> Finding:
     address = peer["address"]
     state = peer["state"]
     transport = peer["transport"]
@@ -76,7 +90,7 @@ def _check_peer(peer: dict[str, Any], status: Status) -> Finding:
         return fail("peer", f"{address} is {state.replace('_', ' ')}: {cause}", fix)
     if not transport:
         return ok("peer", f"{address} is {state}")
-    if usable_rdma(status) and not is_rdma(transport):
+    if has_rdma and not adapters.is_rdma(transport):
         return warn("peer", f"{address} is reached over {transport}", f"on that node, {_RDMA_FIX}")
     return ok("peer", f"{address} is {state} over {transport}")
 
@@ -90,13 +104,20 @@ async def _check_before_start(settings: Settings, listen: Address) -> list[Findi
             read_secrets(settings.secret_file)
         if settings.directory:
             directory = ValkeyClient(settings, settings.directory, boot=0)
-        tune(host)
-        Ucx(settings.peer_timeout, require_rdma=False).stop()
+        if settings.encrypt:
+            encryption.require_library()
+        tuning = tune(host)
+        nbytes = registered_bytes(settings.pool_size, encrypt=settings.encrypt)
+        memlock = _check_memlock(lockable_memory(), nbytes, tuning.rdma_ports)
+        if memlock.level is Level.OK:
+            Ucx(tuning, settings.peer_timeout, require_rdma=False).stop()
     except StartError as error:
         cause, _, fix = str(error).rpartition("; ")
         return [fail("cluster", cause, fix)]
-    devices = os.environ["UCX_NET_DEVICES"]
-    findings = [_check_transports(devices, None, require_rdma=settings.require_rdma)]
+    findings = [
+        memlock,
+        _check_transports(tuning.devices, tuning.rdma_ports, require_rdma=settings.require_rdma),
+    ]
     for name in settings.peer:
         findings.append(await _check_peer_name(name, host))
     if directory:

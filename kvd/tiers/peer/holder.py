@@ -1,26 +1,29 @@
 """Answers peers that ask for blocks. The manager decides what they get, and this sends it."""
 
 import logging
+import time
 from collections.abc import Sequence
 
 from kvd.cluster import messages
+from kvd.cluster.cluster import Cluster
+from kvd.cluster.transfers.sender import Sending
 from kvd.manager.lending import Lent, Shipment
 from kvd.manager.manager import CacheManager
 from kvd.metrics.counters import Counters
 from kvd.metrics.reasons import HandoffOutcome, TicketOutcome
 from kvd.rpc.dispatch import Answer, check_wants
 from kvd.rpc.tasks import spawn
-from kvd.transport.ucx import Transfer, Ucx
 from kvd_client.wire import MAX_MESSAGE, Decline, Done, Release
 
 log = logging.getLogger(__name__)
 
 
 class Holder:
-    def __init__(self, manager: CacheManager, ucx: Ucx, counters: Counters) -> None:
+    def __init__(self, manager: CacheManager, cluster: Cluster, counters: Counters) -> None:
         self._manager = manager
         self._lending = manager.lending
-        self._ucx = ucx
+        self._sender = cluster.sender
+        self._pool = cluster.pool
         self._counters = counters
 
     def handle(self, request: messages.BlockRequest) -> Answer:
@@ -30,6 +33,7 @@ class Holder:
             case messages.Redeem():
                 return self._redeem(request)
             case messages.Pull():
+                self._sender.check(request)
                 shipment = self._lending.ship(request.lease, request.pieces, is_last=request.last)
                 return self._send(request, shipment)
             case messages.Damaged():
@@ -65,21 +69,21 @@ class Holder:
         except Exception:
             self._lending.finish(shipment)
             raise
-        transfer = Transfer(self._manager.memory, pull.worker, pull.tag, shipment.spans, None)
-        self._ucx.start(transfer)
-        spawn("sending to a peer", self._see_through(transfer, shipment))
+        sending = self._sender.start(pull, self._pool, shipment.spans)
+        spawn("sending to a peer", self._see_through(sending, shipment))
         metadata_bytes = sum(len(metadata) for metadata in manifest.event_metadata if metadata)
         if 0 < metadata_bytes < MAX_MESSAGE // 2:
-            return messages.Sending(manifest.checksums, manifest.event_metadata)
-        return messages.Sending(manifest.checksums)
+            return messages.Sending(manifest.checksums, manifest.event_metadata, sending.grant)
+        return messages.Sending(manifest.checksums, grant=sending.grant)
 
-    async def _see_through(self, transfer: Transfer, shipment: Shipment) -> None:
-        error = await transfer.error
+    async def _see_through(self, sending: Sending, shipment: Shipment) -> None:
+        start = time.monotonic()
+        nbytes, error = await sending.outcome
         if error:
             self._counters.add("failed_transfers", label="serve")
             log.warning("sending to a peer failed: %s", error)
-        self._counters.copied("serve", transfer.finished_bytes, transfer.started)
-        await transfer.ended
+        self._counters.copied("serve", nbytes, start)
+        await sending.ended
         self._lending.finish(shipment)
 
 

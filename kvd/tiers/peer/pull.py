@@ -1,17 +1,12 @@
 """Pulls the blocks of a delivery from a peer that has pinned them.
 
-Blocks that are adjacent in both pools travel as one UCX message, which is called a *piece*. The
-peer answers the request with the checksums, and then sends the pieces. The UCX thread computes
-each piece's checksums as it lands, and the event loop commits a few pieces at a time.
-
-What must stay true:
-- No receive is posted before the peer has answered, so a pull that gets no answer can just end.
-- Once receives are posted, the pull lasts until UCX has let go of them, even after a failure.
+Blocks that are adjacent in both pools travel together, as a *piece*. The peer answers the request
+with the checksums. As pieces land, threads compute their checksums, and the event loop commits them
+a few at a time, so that loads can begin.
 """
 
 import asyncio
 import logging
-import secrets
 import time
 from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,18 +18,17 @@ import numpy as np
 from kvd.cache.entries import Ints
 from kvd.cluster import messages
 from kvd.cluster.peer import Peer
+from kvd.cluster.transfers.receiver import Receiver, Reception
+from kvd.cluster.transfers.verifier import Verifier
 from kvd.manager.tier import Delivery, Slots
 from kvd.metrics.counters import Counters
-from kvd.transport.ucx import Transfer, Ucx
+from kvd.transport.memory import Memory, Span
 from kvd_client.layout import Namespace
 from kvd_client.wire import Refused, Want
 
-# Over TCP, messages of 32 KiB reach a tenth of the speed. Larger ones than this have left the
-# CPU's cache by the time that they are verified.
-_MESSAGE_BYTES = 2 << 20
-# Waking the event loop and the copy thread for each message costs a fifth of the throughput on two
-# cores. So pieces are committed this seldom, except that what is left keeps halving at the end.
-_BETWEEN_COMMITS = 0.05
+# Over TCP, pieces of 32 KiB reach a tenth of the speed. Larger ones than this have left the CPU's
+# cache by the time that they are verified.
+_PIECE_BYTES = 2 << 20
 log = logging.getLogger(__name__)
 
 
@@ -52,24 +46,24 @@ class Borrowed:
 class _Landing(NamedTuple):
     piece: messages.Piece
     part: slice  # of the delivery
-    span: tuple[int, int]  # in this pool's memory
+    span: Span  # in this pool's memory
 
 
 class Puller:
-    def __init__(self, ucx: Ucx, timeout: float, counters: Counters) -> None:
+    def __init__(self, receiver: Receiver, pool: Memory, counters: Counters) -> None:
         self.running = 0
-        self._ucx = ucx
-        self._timeout = timeout
+        self._receiver = receiver
+        self._pool = pool
         self._counters = counters
 
     def pull(
         self, loan: Borrowed, delivery: Delivery, *, is_last: bool, extra_seconds: float
     ) -> Awaitable[None]:
         """Send the request at once, so that the pulls of one loan arrive in order."""
-        pull = _Pull(self._ucx, self._counters, loan, delivery)
+        pull = _Pull(self._receiver, self._pool, self._counters, loan, delivery)
         answer = pull.request(is_last=is_last)
         self.running += 1
-        return self._run(pull, answer, self._timeout + extra_seconds)
+        return self._run(pull, answer, self._receiver.timeout + extra_seconds)
 
     async def _run(
         self, pull: "_Pull", answer: asyncio.Future[messages.Reply], patience: float
@@ -81,26 +75,36 @@ class Puller:
 
 
 class _Pull:
-    def __init__(self, ucx: Ucx, counters: Counters, loan: Borrowed, delivery: Delivery) -> None:
-        self._ucx = ucx
+    def __init__(
+        self,
+        receiver: Receiver,
+        pool: Memory,
+        counters: Counters,
+        loan: Borrowed,
+        delivery: Delivery,
+    ) -> None:
         self._counters = counters
         self._peer = loan.peer
-        self._worker = loan.peer.worker
         self._lease = loan.lease
         self._delivery = delivery
         self._landings = [landing for slots in delivery.slots for landing in _cut(loan, slots)]
-        self._tag = secrets.randbits(62)
-        self._loop = asyncio.get_running_loop()
+        self._spans = [landing.span for landing in self._landings]
+        self._reception = Reception(receiver, loan.peer, pool, self._spans)
         self._expected: list[int] = []  # by block
         self._event_metadata: Sequence[bytes | None] = ()
-        # Only the UCX thread uses these.
-        self._handed_over = 0  # pieces
-        self._actual: list[int] = []  # the checksums of the blocks after those
-        self._next_commit = 0.0
+        self._has_failed = False
 
     def request(self, *, is_last: bool) -> asyncio.Future[messages.Reply]:
-        pieces = [landing.piece for landing in self._landings]
-        request = messages.Pull(self._lease, self._ucx.worker, self._tag, pieces, is_last)
+        reception = self._reception
+        request = messages.Pull(
+            lease=self._lease,
+            worker=reception.worker,
+            tag=reception.tag,
+            pieces=[landing.piece for landing in self._landings],
+            last=is_last,
+            reads=reception.reads,
+            key_share=reception.key_share,
+        )
         return self._peer.call(request)
 
     async def receive(self, answer: asyncio.Future[messages.Reply], patience: float) -> None:
@@ -122,35 +126,37 @@ class _Pull:
         self._expected = list(chain.from_iterable(reply.checksums))
         if len(reply.event_metadata) == len(self._expected):
             self._event_metadata = reply.event_metadata
-        spans = [landing.span for landing in self._landings]
-        transfer = Transfer(self._delivery.memory, self._worker, self._tag, spans, self._on_piece)
-        self._ucx.start(transfer)
-        error = await transfer.error
-        if error:
-            self._fail(error)
+        reception = self._reception
+        verifier = Verifier(self._spans, self._checksums, self._commit)
+        start = time.monotonic()
+        await reception.run(reply.grant, verifier.landed, self._on_transfer_error)
+        reception.finish()
+        if not reception.error:
+            self._peer.transfer_ended(None)
+        self._counters.timed("pull", reception.finished_bytes, start)
+        await verifier.finish()
+
+    def _on_transfer_error(self, error: str) -> None:
+        self._fail(error)
         self._peer.transfer_ended(error)
-        self._counters.timed("pull", transfer.finished_bytes, transfer.started)
-        await transfer.ended
 
-    def _on_piece(self, number: int) -> None:
-        """On the UCX thread, while the bytes are still in its core's cache."""
-        self._actual += self._delivery.checksums(self._landings[number].part)
-        landed = number + 1
-        now = time.monotonic()
-        if now > self._next_commit or landed - self._handed_over >= len(self._landings) - landed:
-            landings = self._landings[self._handed_over : landed]
-            self._loop.call_soon_threadsafe(self._commit, landings, self._actual)
-            self._handed_over = landed
-            self._actual = []
-            self._next_commit = now + _BETWEEN_COMMITS
+    def _blocks_of(self, pieces: slice) -> slice:
+        first = self._landings[pieces.start]
+        last = self._landings[pieces.stop - 1]
+        return slice(first.part.start, last.part.stop)
 
-    def _commit(self, landings: list[_Landing], actual: list[int]) -> None:
-        part = slice(landings[0].part.start, landings[-1].part.stop)
-        nbytes = sum(landing.span[1] - landing.span[0] for landing in landings)
+    def _checksums(self, pieces: slice) -> list[int]:
+        return self._delivery.checksums(self._blocks_of(pieces))
+
+    def _commit(self, pieces: slice, actual: list[int]) -> None:
+        part = self._blocks_of(pieces)
+        nbytes = sum(end - start for start, end in self._spans[pieces])
         self._counters.add("copied_bytes", nbytes, "pull")
         expected = self._expected[part]
         damaged = self._delivery.commit(part, expected, actual, self._event_metadata[part])
-        if damaged:
+        if damaged and self._reception.may_have_expired:
+            self._fail("the peer's grant ran out, and it has reused the slots")
+        elif damaged:
             self._report_damage(damaged)
 
     def _report_damage(self, damaged: dict[Namespace, list[bytes]]) -> None:
@@ -162,6 +168,9 @@ class _Pull:
             self._peer.call(messages.Damaged(groups))
 
     def _fail(self, why: str) -> None:
+        if self._has_failed:
+            return
+        self._has_failed = True
         self._delivery.fail()
         self._counters.add("failed_transfers", label="pull")
         log.warning("pulling from peer %s failed: %s", self._peer.address, why)
@@ -174,7 +183,7 @@ def _cut(loan: Borrowed, slots: Slots) -> Iterator[_Landing]:
     there = loan.offsets[slots.group][numbers]
     adjacent = (np.diff(numbers) == 1) & (np.diff(here) == size) & (np.diff(there) == size)
     edges = [0, *(np.flatnonzero(~adjacent) + 1).tolist(), len(numbers)]
-    most = max(1, _MESSAGE_BYTES // size)
+    most = max(1, _PIECE_BYTES // size)
     for run_start, run_end in pairwise(edges):
         for start in range(run_start, run_end, most):
             count = min(most, run_end - start)

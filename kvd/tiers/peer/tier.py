@@ -21,7 +21,7 @@ class PeerTier(Tier):
     def __init__(self, cluster: Cluster, settings: Settings, counters: Counters) -> None:
         self._cluster = cluster
         self._settings = settings
-        self._puller = Puller(cluster.ucx, settings.peer_timeout, counters)
+        self._puller = Puller(cluster.receiver, cluster.pool, counters)
 
     @property
     def transfers(self) -> int:
