@@ -12,7 +12,7 @@ PARALLEL = -n 3 --dist loadfile --no-loadscope-reorder
 ON_A_LAYER = -q -p no:cacheprovider --disable-plugin-autoload -p timeout -p xdist
 WITH_VLLM = tests/engine tests/devices tests/cluster tests/start_matrix
 SCHEDULER_TESTS = $(addprefix tests/engine/test_,$(addsuffix .py,engine_events handoff identity models scheduler settings_audit start updates))
-C_SOURCES = kvd/devices/_copy.c $(wildcard kvd/devices/cuda/native/*)
+C_SOURCES = kvd/cache/keys/_table.c kvd/devices/_copy.c $(wildcard kvd/devices/cuda/native/*)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-vllm bench bench-peers bench-cluster bench-links bench-gpu gpu-bundle soak

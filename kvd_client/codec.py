@@ -1,11 +1,12 @@
 """msgpack in and out, for both ends of every connection."""
 
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from .errors import BadRequest
-from .wire import MAX_MESSAGE, Id
+from .wire import MAX_BLOCKS, MAX_HASH_BYTES, MAX_MESSAGE, Id, PackedHashes, Want
 
 T = TypeVar("T")
 
@@ -39,6 +40,19 @@ class Decoder(Generic[T]):
             return self._decoder.decode(data)
         except _DECODE_ERRORS as error:
             raise BadRequest(f"malformed message: {error}") from None
+
+
+def packed(want: Want) -> Want:
+    """What cannot be packed is left as it is, for the daemon to take or refuse."""
+    with suppress(TypeError, AttributeError):
+        widths = set(map(len, want.hashes))
+        width = max(widths, default=0)
+        data = b"".join(want.hashes)
+        count = len(want.hashes)
+        is_uniform = len(widths) == 1 and len(data) == width * count
+        if is_uniform and 0 < width <= MAX_HASH_BYTES and count <= MAX_BLOCKS:
+            return Want(want.namespace, PackedHashes(width, data), want.window, want.beyond)
+    return want
 
 
 def salvage_id(data: bytes) -> int:

@@ -31,9 +31,10 @@ from pathlib import Path
 from typing import Any, cast
 
 import zmq
+from msgspec.structs import replace
 
 from . import paths, wire
-from .codec import Decoder, Encoder
+from .codec import Decoder, Encoder, packed
 from .errors import BadRequest, KvdError, Unavailable, VersionMismatch, from_code
 from .futures import Future, ignore
 
@@ -98,6 +99,9 @@ class Connection:
 
     def send(self, request: wire.Request, future: Future[Any]) -> None:
         with self._lock:
+            can_pack = self.boot and self.version >= wire.PACKED_VERSION
+            if can_pack and isinstance(request, wire.Lookup):
+                request = replace(request, groups=[packed(want) for want in request.groups])
             request_id = next(self._ids)
             data = self._encoder.encode((request_id, request))
             self._expect(request_id, future)

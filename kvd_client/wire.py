@@ -4,7 +4,8 @@ A request is `[id, body]` and its reply `[id, boot id, body]`, in msgpack. Withi
 version, a message may gain a field with a default, and nothing else may change.
 """
 
-from typing import Annotated, Any
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, overload
 
 from msgspec import Meta, Raw, Struct
 
@@ -12,13 +13,15 @@ from .events import Change
 from .layout import MAX_SEGMENTS, Layout, Namespace
 
 OLDEST_VERSION = 1
-NEWEST_VERSION = 2
+NEWEST_VERSION = 3
 VMM_VERSION = 2  # the first with VmmMemory
 DESCRIBE_VERSION = 2  # the first with Describe
+PACKED_VERSION = 3  # the first with PackedHashes
 
 MAX_MESSAGE = 32 << 20
 MAX_LIFELINE_MESSAGE = 64 << 10
 MAX_BLOCKS = 1 << 17  # two million tokens, in blocks of 16
+MAX_HASH_BYTES = 256
 MAX_GROUPS = 64
 MAX_NOTE = 64 << 10  # a block's tokens and extra keys, encoded; with more it is not announced
 MAX_STORE_TOKENS = 1 << 22
@@ -29,7 +32,7 @@ MAX_SENTENCE = 1024
 IPC_HANDLE_BYTES = 64
 
 Id = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
-Hash = Annotated[bytes, Meta(min_length=1, max_length=256)]
+Hash = Annotated[bytes, Meta(min_length=1, max_length=MAX_HASH_BYTES)]
 Hashes = Annotated[list[Hash], Meta(max_length=MAX_BLOCKS)]
 IpcHandle = Annotated[bytes, Meta(min_length=IPC_HANDLE_BYTES, max_length=IPC_HANDLE_BYTES)]
 Text = Annotated[str, Meta(max_length=128)]
@@ -132,6 +135,43 @@ class Describe(Message, frozen=True):
     caveat: Sentence | None = None  # why some of its requests go uncached
 
 
+class PackedHashes(Struct, frozen=True):
+    """Hashes of one length in one string, so that the daemon makes no object for each.
+
+    It reads like a list of them. A client packs by itself, if its daemon knows of this.
+    """
+
+    width: Annotated[int, Meta(ge=1, le=MAX_HASH_BYTES)]
+    data: bytes
+
+    def __post_init__(self) -> None:
+        if len(self.data) % self.width or len(self) > MAX_BLOCKS:
+            raise ValueError(f"expected at most {MAX_BLOCKS} hashes of {self.width} bytes")
+
+    def __len__(self) -> int:
+        return len(self.data) // self.width
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self[:])
+
+    @overload
+    def __getitem__(self, index: int) -> bytes: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[bytes]: ...
+
+    def __getitem__(self, index: int | slice) -> bytes | list[bytes]:
+        data = self.data
+        width = self.width
+        starts = range(0, len(data), width)[index]
+        if isinstance(starts, int):
+            return data[starts : starts + width]
+        return [data[start : start + width] for start in starts]
+
+
+AnyHashes = Sequence[bytes] | PackedHashes
+
+
 class Want(Struct, frozen=True):
     """One cache group of a lookup.
 
@@ -140,7 +180,7 @@ class Want(Struct, frozen=True):
     """
 
     namespace: Namespace
-    hashes: Hashes
+    hashes: Hashes | PackedHashes
     window: Annotated[int, Meta(ge=0, le=MAX_BLOCKS)] = 0
     beyond: Annotated[int, Meta(ge=0, le=MAX_BLOCKS)] = 0
 

@@ -336,7 +336,7 @@ class BlockCache(Index):
         chained: bool,
         parent: bytes | None = None,
     ) -> _Reserved:
-        chain = self.find(namespace, [parent or b"", *hashes])
+        chain = np.append(self.find(namespace, [parent or b""]), self.find(namespace, hashes))
         entries = chain[1:]
         self._hold(chain[chain != ABSENT])  # or making room could evict this very prefix
         # No lookup can reach the blocks behind a missing parent, so they may displace nothing.

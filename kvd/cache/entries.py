@@ -84,3 +84,10 @@ class Listener:
 
     def dropping(self, entries: Ints) -> None:
         """The entries are about to leave the index, after which their slots may be written."""
+
+
+def extended(values: NDArray[Any], extra_rows: int) -> NDArray[Any]:
+    """Add zeros at the end. They take no memory until they are written."""
+    longer = np.zeros((len(values) + extra_rows, *values.shape[1:]), values.dtype)
+    longer[: len(values)] = values
+    return longer

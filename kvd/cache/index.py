@@ -11,15 +11,12 @@ What must stay true:
 - An entry with a reference keeps its slot, even after it has been dropped from the index.
 - An entry with no reference and no child is in the order or overdue, so it can be evicted.
 - An entry is linked to its parent only when it is inserted, so the links cannot form a cycle.
-- A namespace has a `Space` only while it has entries.
 """
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise, repeat
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from kvd_client.layout import Namespace
 
@@ -28,7 +25,7 @@ from .eviction import DEFAULT_POLICY
 from .eviction.order import EvictionOrder
 from .restored import NO_PARENT, RestoredEntries
 from .slabs import Slabs, Span
-from .view import CacheView, Space
+from .view import CacheView
 
 # Evicting entries of another size helps only when a slab empties. After this many slabs' worth
 # in vain, one is emptied outright: otherwise a new model could flush most of a scattered pool.
@@ -65,14 +62,14 @@ class Index(CacheView):
         starts = table.offset[has_slot]
         ends = starts + table.size[has_slot]
         self.slabs.check_integrity(list(map(Span, starts.tolist(), ends.tolist())))
-        listed = [entry for space in self._spaces.values() for entry in space.entries.values()]
-        assert sorted(listed) == self.all_entries().tolist()
-        assert all(space.entries for space in self._spaces.values())
+        listed = self.all_entries().tolist()
+        assert self.counts() == Counter(self.namespaces(self.all_entries()))
+        for keys in self.keys(self.all_entries()):
+            assert (self.find(keys.namespace, keys.hashes) == keys.entries).all()
         assert (table.refs[table.state == State.FREE] == 0).all()
         assert (table.refs[table.state == State.DROPPED] > 0).all()
         children = Counter(map(table.parent_of, listed))
         for entry in listed:
-            assert table.space[entry].entries[table.hash[entry]] == entry
             assert table.children[entry] == children[entry]
             if not table.refs[entry] and not children[entry]:
                 assert entry in self._order or entry in self._overdue
@@ -85,28 +82,23 @@ class Index(CacheView):
         Its keys are distinct. Its slots are sorted and apart, and each lies within a chunk.
         """
         self.slabs.adopt(found.offset, found.size)
-        spaces = [Space(namespace) for namespace in namespaces]
-        entries = self._add_restored_rows(spaces, found)
+        entries = self._add_restored_rows(namespaces, found)
         self._touch(entries[np.argsort(found.used)[::-1]])
         self._order.expect(int(self._entries_when_full()))
-
-        by_space = entries[np.argsort(found.space, kind="stable")]
-        ends = np.bincount(found.space, minlength=len(spaces)).cumsum().tolist()
-        found.clear()  # so that the dictionaries can use its memory
-        for space, (start, end) in zip(spaces, pairwise([0, *ends]), strict=True):
-            if start < end:
-                members = by_space[start:end]
-                self._spaces[space.namespace] = space
-                self._list(space, self._table.hash[members].tolist(), members)
+        found.clear()
         return entries
 
-    def _add_restored_rows(self, spaces: list[Space], found: RestoredEntries) -> Ints:
+    def _add_restored_rows(self, namespaces: Sequence[Namespace], found: RestoredEntries) -> Ints:
         table = self._table
         parents = found.parent_positions()
         rows = table.add_restored(found.generation)
         entries = np.arange(rows.start, rows.stop)
-        table.space[rows] = np.fromiter(spaces, object, len(spaces))[found.space]
-        table.hash[rows] = found.hash
+        numbers = np.zeros(len(namespaces), np.int64)
+        for position, count in enumerate(np.bincount(found.space).tolist()):
+            if count:
+                numbers[position] = self._spaces.add_entries(namespaces[position], count)
+        table.keys.set(entries, numbers[found.space], found.hash.tolist())
+        table.by_key.insert(entries)
         table.offset[rows] = found.offset
         table.size[rows] = found.size
         table.checksum[rows] = found.checksum
@@ -154,15 +146,10 @@ class Index(CacheView):
         offsets = self._take_slots(size, len(hashes), evict=evict)
         if not offsets:
             return np.zeros(0, np.int64)
-        space = self._spaces.get(namespace)
-        if space is None:
-            space = Space(namespace)
-            self._spaces[namespace] = space
         entries = table.add(len(offsets))
-        hashes = hashes[: len(entries)]
-        self._list(space, hashes, entries)
-        table.hash[entries] = np.fromiter(hashes, object, len(hashes))
-        table.space[entries] = space
+        space = self._spaces.add_entries(namespace, len(entries))
+        table.keys.set(entries, space, hashes[: len(entries)])
+        table.by_key.insert(entries)
         table.event_metadata[entries] = None
         table.offset[entries] = sorted(offsets)
         table.size[entries] = size
@@ -177,25 +164,15 @@ class Index(CacheView):
         self._table.parent[new_entries] = parents
         self._table.children[parents[parents != ABSENT]] += 1
 
-    def _list(self, space: Space, hashes: Sequence[bytes], entries: Ints) -> None:
-        """Make the entries known by their keys, to lookups and to the eviction order's history."""
-        digests = map(xxh3_64_intdigest, hashes, repeat(space.tag_seed))
-        self._table.tag[entries] = np.fromiter(digests, np.uint64, len(hashes)) >> np.uint64(1)
-        space.entries.update(zip(hashes, entries.tolist(), strict=True))
-
     def _unlist(self, entries: Ints) -> None:
         """Take the entries out of the index and the order. They keep their rows and slots."""
         for listener in self.listeners:
             listener.dropping(entries)
         table = self._table
         parents = table.parents_of(entries)
-        spaces = table.space[entries].tolist()
-        for space, block_hash in zip(spaces, table.hash[entries].tolist(), strict=True):
-            del space.entries[block_hash]
-            if not space.entries:
-                del self._spaces[space.namespace]
-        table.hash[entries] = None
-        table.space[entries] = None
+        table.by_key.remove(entries)
+        for space, count in Counter(table.keys.space[entries].tolist()).items():
+            self._spaces.remove_entries(space, count)
         table.event_metadata[entries] = None
         table.state[entries] = State.DROPPED
         self._order.forget(entries)

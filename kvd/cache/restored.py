@@ -66,7 +66,6 @@ class RestoredEntries:
 
     def drop_duplicate_keys(self) -> None:
         """Of several entries with one key, keep the last."""
-        # A bytes object remembers its hash, so the index will not have to compute it again.
         fingerprints = np.fromiter(map(hash, self.hash), np.int64, len(self)) ^ self.space
         ordered = np.sort(fingerprints)
         repeated = ordered[1:][ordered[1:] == ordered[:-1]]

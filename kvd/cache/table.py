@@ -9,25 +9,24 @@ What must stay true:
 - Growing replaces the arrays, so nobody keeps one across a call of `add`.
 """
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-from .entries import ABSENT, Column, Ints, Objects, State
+from .entries import ABSENT, Column, Ints, Objects, State, extended
+from .keys.columns import KeyColumns
+from .keys.spaces import Spaces
+from .keys.table import KEY_TABLE
 
 
 class Table:
     def __init__(self) -> None:
-        # The key
-        self.space: Objects = np.zeros(1, object)
-        self.hash: Objects = np.zeros(1, object)
-        self.tag = np.zeros(1, np.int64)  # a hash of the whole key
+        self.keys = KeyColumns()
+        self.by_key = KEY_TABLE(self.keys)
+        self.spaces = Spaces()
 
         # The slot and its contents
         self.state = np.zeros(1, np.int8)
         self.offset = np.zeros(1, np.int64)
-        self.size = np.zeros(1, np.int64)
+        self.size = np.zeros(1, np.uint32)  # A slot lies within a chunk.
         self.sealed = np.zeros(1, np.bool_)  # it has a checksum
         self.checksum = np.zeros(1, np.uint64)
         self.unverified = np.zeros(1, np.bool_)  # not yet compared with its checksum
@@ -40,7 +39,7 @@ class Table:
 
         # The prefix tree
         self.generation = np.zeros(1, np.int64)  # tells apart the entries that have had one row
-        self.parent = np.zeros(1, np.int64)  # may be stale, so read it with `parent_of`
+        self.parent = np.zeros(1, np.int32)  # may be stale, so read it with `parent_of`
         self.children = np.zeros(1, np.int32)
 
         # What eviction goes by
@@ -48,7 +47,7 @@ class Table:
         self.used_at = np.zeros(1, np.int64)  # the same, on a clock that counts lookups
         self.kind = np.zeros(1, np.int8)  # how often its key has come back
 
-        self._free_rows = np.zeros(1, np.int64)  # a stack
+        self._free_rows = np.zeros(1, np.int32)  # a stack
         self._free_count = 0
         self._columns: list[Column] = []
         self._last_generation = 0
@@ -65,7 +64,7 @@ class Table:
             self._grow(max(count, old_length // 4))
             self._push_free(np.arange(len(self.state) - 1, old_length - 1, -1))
         self._free_count -= count
-        rows = self._free_rows[self._free_count : self._free_count + count][::-1].copy()
+        rows = self._free_rows[self._free_count : self._free_count + count][::-1].astype(np.int64)
         first_generation = self._last_generation + 1
         self._last_generation += count
         self.generation[rows] = np.arange(first_generation, first_generation + count)
@@ -89,6 +88,11 @@ class Table:
         self.state[rows] = State.FREE
         self._push_free(rows)
 
+    def tags(self, rows: Ints) -> Ints:
+        """63 bits of a hash of each row's whole key."""
+        tags: Ints = self.by_key.digests(rows) ^ self.spaces.tags[self.keys.space[rows]]
+        return tags
+
     def parent_of(self, row: int) -> int:
         """A parent is older than its child, so a younger entry in that row is not the parent."""
         parent: int = self.parent.item(row)
@@ -98,7 +102,7 @@ class Table:
         return ABSENT
 
     def parents_of(self, rows: Ints) -> Ints:
-        parents = self.parent[rows]
+        parents = self.parent[rows].astype(np.int64)
         is_indexed = self.state[parents] > State.DROPPED
         is_older = self.generation[parents] < self.generation[rows]
         return np.where(is_indexed & is_older, parents, ABSENT)
@@ -108,16 +112,10 @@ class Table:
         self._free_count += len(rows)
 
     def _grow(self, extra_rows: int) -> None:
+        self.keys.grow(extra_rows)
         for name in list(vars(self)):
             values = getattr(self, name)
             if isinstance(values, np.ndarray):
-                setattr(self, name, _extended(values, extra_rows))
+                setattr(self, name, extended(values, extra_rows))
         for column in self._columns:
-            column.values = _extended(column.values, extra_rows)
-
-
-def _extended(values: NDArray[Any], extra: int) -> NDArray[Any]:
-    """Add zeros at the end. They take no memory until they are written."""
-    extended = np.zeros(len(values) + extra, values.dtype)
-    extended[: len(values)] = values
-    return extended
+            column.values = extended(column.values, extra_rows)

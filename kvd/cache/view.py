@@ -1,88 +1,86 @@
 """What the rest of the daemon may read of the cache. Each call takes an array of entries."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import repeat
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
 
 from kvd_client.layout import Namespace
+from kvd_client.wire import AnyHashes
 
-from .entries import ABSENT, Column, Ints, Keys, Mask, State
+from .entries import Column, Ints, Keys, Mask, State
 from .table import Table
 
 _ONE_TURN = 2048  # entries between turns of the event loop
 
 
-@dataclass(eq=False, slots=True)
-class Space:
-    """The entries of one namespace, by block hash."""
-
-    namespace: Namespace
-    entries: dict[bytes, int] = field(default_factory=dict)
-    tag_seed: int = field(init=False)  # makes a hash of a block hash into a hash of the whole key
-
-    def __post_init__(self) -> None:
-        prefix = f"{self.namespace.name} {self.namespace.group}".encode()
-        self.tag_seed = xxh3_64_intdigest(prefix + self.namespace.salt)
-
-
 class CacheView:
     def __init__(self) -> None:
         self._table = Table()
-        self._spaces: dict[Namespace, Space] = {}
+        self._spaces = self._table.spaces
 
-    def find(self, namespace: Namespace, hashes: Sequence[bytes]) -> Ints:
+    def find(self, namespace: Namespace, hashes: AnyHashes) -> Ints:
         """The entry for each hash, or ABSENT."""
-        space = self._spaces.get(namespace)
+        space = self._spaces.by_namespace.get(namespace)
         if not space:
             return np.zeros(len(hashes), np.int64)
-        return np.fromiter(map(space.entries.get, hashes, repeat(ABSENT)), np.int64, len(hashes))
+        return self._table.by_key.find(space.number, hashes)
 
     def keys(self, entries: Ints) -> list[Keys]:
         """Group entries of the index by namespace, and keep their order within each."""
-        spaces = self._table.space[entries].tolist()
-        if spaces and spaces.count(spaces[0]) == len(spaces):
-            return [Keys(spaces[0].namespace, entries, self._table.hash[entries].tolist())]
+        spaces = self._spaces.by_number
+        numbers = self._table.keys.space[entries]
+        hashes = self.hashes(entries)
+        if len(entries) and (numbers == numbers[0]).all():
+            return [Keys(spaces[numbers.item(0)].namespace, entries, hashes)]
         groups = defaultdict(list)
-        for space, entry in zip(spaces, entries.tolist(), strict=True):
-            groups[space].append(entry)
+        for position, number in enumerate(numbers.tolist()):
+            groups[number].append(position)
         return [
-            Keys(space.namespace, np.array(members, np.int64), self._table.hash[members].tolist())
-            for space, members in groups.items()
+            Keys(
+                spaces[number].namespace,
+                entries[positions],
+                [hashes[position] for position in positions],
+            )
+            for number, positions in groups.items()
         ]
 
     def counts(self) -> dict[Namespace, int]:
         """The number of entries in each namespace that has any."""
-        return {namespace: len(space.entries) for namespace, space in self._spaces.items()}
+        return {space.namespace: space.entries for space in self._spaces.by_number.values()}
 
     def count_in(self, namespace: Namespace) -> int:
-        space = self._spaces.get(namespace)
-        return len(space.entries) if space else 0
+        space = self._spaces.by_namespace.get(namespace)
+        return space.entries if space else 0
 
     def emptied_without(self, entries: Ints) -> list[Namespace]:
         """The namespaces that have no entries but these."""
-        counts = Counter(self._table.space[entries].tolist())
-        return [space.namespace for space, count in counts.items() if count == len(space.entries)]
+        counts = Counter(self._table.keys.space[entries].tolist())
+        spaces = [self._spaces.by_number[number] for number in counts]
+        return [space.namespace for space in spaces if space.entries == counts[space.number]]
 
-    def hashes_in(self, namespace: Namespace) -> list[bytes]:
-        space = self._spaces.get(namespace)
-        return list(space.entries) if space else []
+    def entries_in(self, wanted: Callable[[Namespace], bool]) -> Ints:
+        """The entries of the wanted namespaces. This reads every row once."""
+        is_wanted = np.zeros(len(self._spaces.tags), np.bool_)
+        for space in self._spaces.by_number.values():
+            is_wanted[space.number] = wanted(space.namespace)
+        table = self._table
+        return np.flatnonzero(is_wanted[table.keys.space] & (table.state > State.DROPPED))
 
     def in_turns(self, name: str | None) -> Iterator[Ints]:
         """The entries of one namespace name or of all, newest first, a few at a time.
 
-        The cache may change between the turns.
+        The cache may change between the turns. Entries that come meanwhile are left out.
         """
-        chosen = [namespace for namespace in self._spaces if name in (None, namespace.name)]
-        for namespace, hashes in [(namespace, self.hashes_in(namespace)) for namespace in chosen]:
-            hashes.reverse()
-            for start in range(0, len(hashes), _ONE_TURN):
-                entries = self.find(namespace, hashes[start : start + _ONE_TURN])
-                yield entries[entries != ABSENT]
+        table = self._table
+        entries = self.entries_in(lambda namespace: name in (None, namespace.name))
+        entries = entries[np.argsort(table.generation[entries], kind="stable")[::-1]]
+        generations = table.generation[entries]
+        for start in range(0, len(entries), _ONE_TURN):
+            part = entries[start : start + _ONE_TURN]
+            is_same = table.generation[part] == generations[start : start + _ONE_TURN]
+            yield part[is_same & (table.state[part] > State.DROPPED)]
 
     def all_entries(self) -> Ints:
         return np.flatnonzero(self._table.state > State.DROPPED)
@@ -100,11 +98,11 @@ class CacheView:
         return self._table.new_column(dtype)
 
     def namespaces(self, entries: Ints) -> list[Namespace]:
-        return [space.namespace for space in self._table.space[entries].tolist()]
+        spaces = self._spaces.by_number
+        return [spaces[number].namespace for number in self._table.keys.space[entries].tolist()]
 
     def hashes(self, entries: Ints) -> list[bytes]:
-        hashes: list[bytes] = self._table.hash[entries].tolist()
-        return hashes
+        return self._table.keys.hashes(entries)
 
     def states(self, entries: Ints) -> NDArray[np.int8]:
         return self._table.state[entries]
@@ -114,7 +112,7 @@ class CacheView:
         return self._table.offset[entries]
 
     def sizes(self, entries: Ints) -> Ints:
-        return self._table.size[entries]
+        return self._table.size[entries].astype(np.int64)
 
     def checksums(self, entries: Ints) -> NDArray[np.uint64]:
         return self._table.checksum[entries]

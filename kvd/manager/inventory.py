@@ -59,8 +59,8 @@ class Inventory:
         for index in self.storage:
             for namespace in filter(wanted, index.namespaces()):
                 keys.append((namespace, index.hashes_in(namespace)))
-        for namespace in filter(wanted, self._cache.counts()):
-            keys.append((namespace, self._cache.hashes_in(namespace)))
+        for in_pool in self._cache.keys(self._cache.entries_in(wanted)):
+            keys.append((in_pool.namespace, in_pool.hashes))
         return keys
 
     def in_storage(self, namespace: Namespace, hashes: Sequence[bytes]) -> Mask:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
+from kvd.cache.keys.table import KEY_TABLE
 from kvd.metrics.counters import Counters
 from kvd.metrics.lag import Lag
 from kvd_client.codec import Decoder, salvage_id
@@ -83,7 +84,8 @@ def require_distinct(values: list[Any], what: str) -> None:
 
 def check_wants(wants: Sequence[Want]) -> None:
     for want in wants:
-        require_distinct(want.hashes, "the hashes of a lookup")
+        if not KEY_TABLE.are_distinct(want.hashes):
+            raise BadRequest("the hashes of a lookup must all differ")
     if len(wants) > 1:  # a load finds its group by its memory's namespace
         namespaces = [want.namespace.salted(b"") for want in wants]
         require_distinct(namespaces, "the groups' namespaces, salt aside,")

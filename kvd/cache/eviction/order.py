@@ -34,7 +34,7 @@ class EvictionOrder:
 
     def inserted(self, entries: Ints) -> None:
         """The entries are new. They join the order with their first `touch`."""
-        self._table.kind[entries] = self._history.access(self._table.tag[entries], 0)
+        self._table.kind[entries] = self._history.access(self._table.tags(entries), 0)
 
     def tick(self) -> None:
         """A lookup begins."""
@@ -74,4 +74,4 @@ class EvictionOrder:
         while self._uncounted_hits:
             entries = self._uncounted_hits.pop()
             self.forget(entries)
-            table.kind[entries] = self._history.access(table.tag[entries], table.kind[entries] + 1)
+            table.kind[entries] = self._history.access(table.tags(entries), table.kind[entries] + 1)

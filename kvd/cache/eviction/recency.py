@@ -75,6 +75,6 @@ class Recency:
         entries = self._log[self._current_positions(self._tail)]
         self._head = 0
         self._tail = len(entries)
-        self._log = np.zeros(3 * len(entries) + 16 * room, np.int32)
+        self._log = np.zeros(2 * len(entries) + 16 * room, np.int32)
         self._log[: len(entries)] = entries
         self._latest[entries] = np.arange(len(entries))
