@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 from kvd.cache.entries import Ints
 from kvd.config.settings import Settings
 from kvd_client.layout import Namespace
-from kvd_client.wire import Want
+from kvd_client.wire import AnyHashes, Want
 
 _KEY_PREFIX = b"kvd:h:"
 
@@ -37,7 +37,7 @@ class Sample(NamedTuple):
     tags: Ints
 
 
-def sampled(settings: Settings, namespace: Namespace, hashes: Sequence[bytes]) -> Sample:
+def sampled(settings: Settings, namespace: Namespace, hashes: AnyHashes) -> Sample:
     seed = xxh3_64_intdigest(msgpack.encode((settings.cache_epoch, namespace)))
     digests = map(xxh3_64_intdigest, hashes, repeat(seed))
     tags = np.fromiter(digests, np.uint64, len(hashes)).view(np.int64)

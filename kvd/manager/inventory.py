@@ -8,6 +8,7 @@ import numpy as np
 from kvd.cache.core import BlockCache
 from kvd.cache.entries import Ints, Listener, Mask
 from kvd_client.layout import Namespace
+from kvd_client.wire import AnyHashes
 
 from .tier import KeysListener, StorageIndex
 
@@ -63,7 +64,7 @@ class Inventory:
             keys.append((in_pool.namespace, in_pool.hashes))
         return keys
 
-    def in_storage(self, namespace: Namespace, hashes: Sequence[bytes]) -> Mask:
+    def in_storage(self, namespace: Namespace, hashes: AnyHashes) -> Mask:
         held = np.zeros(len(hashes), np.bool_)
         for index in self.storage:
             held |= index.holds(namespace, hashes)

@@ -24,7 +24,7 @@ from kvd.cache.entries import Ints, Mask
 from kvd.metrics.reasons import HandoffOutcome, MissReason
 from kvd.metrics.status import StorageStatus
 from kvd_client.layout import Namespace
-from kvd_client.wire import Want
+from kvd_client.wire import AnyHashes, Want
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ class StorageIndex(Protocol):
     listeners: list[KeysListener]
     """They are told of keys that have come or gone."""
 
-    def holds(self, namespace: Namespace, hashes: Sequence[bytes]) -> Mask: ...
+    def holds(self, namespace: Namespace, hashes: AnyHashes) -> Mask: ...
 
     def event_metadata(self, namespace: Namespace, hashes: Sequence[bytes]) -> list[bytes | None]:
         """None for a key that has none, or that is not there."""

@@ -263,7 +263,7 @@ class CacheAgainstModel(RuleBasedStateMachine):
     def agrees(self):
         self.cache.check_integrity()
         assert not self.model.evictions.keys, "the cache evicted too much"
-        keys = self.cache.hashes_in(NAMESPACE)
+        keys = self.cache.hashes(self.cache.all_entries())
         states = self.cache.states(self.cache.find(NAMESPACE, keys))
         expected = {key: entry.state for key, entry in self.model.entries.items()}
         assert dict(zip(keys, states, strict=True)) == expected

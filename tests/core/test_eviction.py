@@ -81,6 +81,7 @@ def test_tails_of_many_short_requests_go_in_few_batches(policy, stem):
 def test_demoted_entries_go_first_unless_they_are_used_again(policy):
     cache = BlockCache([(0, 3)], policy)
     hits([[b"oldest"], [b"used again"], [b"demoted"]], cache)
+    (namespace,) = cache.counts()
     entries = cache.find(namespace, [b"used again", b"demoted"])
     cache.demote(entries)
     cache.hold(Run(namespace, 0, entries[:1])).release()

@@ -12,7 +12,7 @@ import pytest
 
 from kvd.cache.entries import Listener
 from kvd.cache.eviction import POLICIES
-from kvd.cache.view import Space
+from kvd.cache.keys.spaces import Space
 from kvd.metrics.counters import Counters
 from kvd.poolfile.restore import restore
 from kvd_client.layout import Namespace, Segment

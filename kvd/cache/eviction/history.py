@@ -4,7 +4,7 @@ The clock counts lookups. A key's *kind* is the number of its earlier returns, a
 time since it was last wanted. Ages are sorted into buckets that grow by a factor of 1.4.
 
 Each key, cached or evicted, has one word in a table of fixed size, until a newer key overwrites
-it. The word holds a fingerprint of the key, the time of its last access, and its kind.
+it. The word holds the time of the key's last access and its kind, and has a fingerprint beside it.
 
 For each kind and bucket, the rate of return is the returns seen there divided by the *exposure*:
 the time that keys have spent there, which is measured on a sample of the table. Overwriting
@@ -36,14 +36,14 @@ _FEWEST_ENTRIES = 512  # or a tiny pool would forget each request at once
 _SAMPLE_WORDS = 1 << 14
 _UPDATE_EVERY = 32  # lookups
 _MEMORY = 8  # evidence fades to 1/e in this many pools' worth of accesses
+_ALIKE = 1.4  # densities that differ by a smaller factor are taken to differ by chance
 
-# A word, from its lowest bit: the kind, the time, and the fingerprint.
+# A word, from its lowest bit: the kind and the time.
 _KIND_BITS = 2
 _KIND_MASK = (1 << _KIND_BITS) - 1
-_TIME_BITS = 36
+_TIME_BITS = 30
 _TIME_MASK = (1 << _TIME_BITS) - 1
-_FINGERPRINT_SHIFT = _KIND_BITS + _TIME_BITS
-_TAG_SHIFT = 39  # leaves the highest 24 bits of a tag as its fingerprint
+_TAG_SHIFT = 47  # leaves the highest 16 bits of a tag as its fingerprint
 
 
 class _Outlook(NamedTuple):
@@ -56,7 +56,8 @@ class _Outlook(NamedTuple):
 class History:
     def __init__(self) -> None:
         self.now = 0
-        self._words = np.zeros(_FEWEST_WORDS, np.int64)
+        self._words = np.zeros(_FEWEST_WORDS, np.uint32)
+        self._fingerprints = np.zeros(_FEWEST_WORDS, np.uint16)  # 0 beside an empty word
         self._pool_entries = _FEWEST_ENTRIES
         self._recent_accesses = 0  # since the last update
         self._density = np.zeros(_SHAPE)
@@ -72,7 +73,8 @@ class History:
         wanted_words = min(_MOST_WORDS, _WORDS_PER_ENTRY * entries)
         if len(self._words) < wanted_words:
             power_of_two = 1 << (wanted_words - 1).bit_length()
-            self._words = np.zeros(power_of_two, np.int64)
+            self._words = np.zeros(power_of_two, np.uint32)
+            self._fingerprints = np.zeros(power_of_two, np.uint16)
 
     def tick(self) -> None:
         self.now += 1
@@ -87,8 +89,8 @@ class History:
         """
         positions = tags & (len(self._words) - 1)
         fingerprints = (tags >> _TAG_SHIFT) | 1  # never that of an empty word
-        words = self._words[positions]
-        is_known = (words >> _FINGERPRINT_SHIFT) == fingerprints
+        words = self._words[positions].astype(np.int64)
+        is_known = self._fingerprints[positions] == fingerprints
         ages = self._ages(words)
         old_kinds = words & _KIND_MASK
         is_later_lookup = ages > 0
@@ -97,7 +99,8 @@ class History:
         returns = np.where(is_known, old_kinds + is_later_lookup, if_forgotten)
         kinds: Ints = np.minimum(returns, KINDS - 1)
         time_bits = (self.now & _TIME_MASK) << _KIND_BITS
-        self._words[positions] = (fingerprints << _FINGERPRINT_SHIFT) | time_bits | kinds
+        self._words[positions] = time_bits | kinds
+        self._fingerprints[positions] = fingerprints
         self._arrivals += np.bincount(kinds, minlength=KINDS)
         self._recent_accesses += len(tags)
         return kinds
@@ -111,7 +114,7 @@ class History:
         """The steady state with room for that many entries, evicting by density or by age alone."""
         if not self._lookups or not self._arrivals.any():
             return None
-        outlook = self._outlook()
+        outlook = _outlook_at(self._rates_of_return())
         hits = outlook.hits * self._arrivals[:, None] / self._lookups
         room = outlook.time * self._arrivals[:, None] / self._lookups
         ages = np.broadcast_to(_EDGES, _SHAPE).ravel()
@@ -128,8 +131,9 @@ class History:
         return (self.now - (words >> _KIND_BITS)) & _TIME_MASK
 
     def _update_evidence(self) -> None:
-        sample = self._words[:_SAMPLE_WORDS]
-        sampled_keys = _count(sample & _KIND_MASK, self._ages(sample), sample != 0)
+        sample = self._words[:_SAMPLE_WORDS].astype(np.int64)
+        is_used = self._fingerprints[:_SAMPLE_WORDS] != 0
+        sampled_keys = _count(sample & _KIND_MASK, self._ages(sample), is_used)
         self._exposure += sampled_keys * (_UPDATE_EVERY * len(self._words) / len(sample))
         fade = np.exp(-self._recent_accesses / (_MEMORY * self._pool_entries))
         self._returns *= fade
@@ -139,31 +143,48 @@ class History:
         self._recent_accesses = 0
 
     def _update_density(self) -> None:
-        """An entry's density is that of the best age up to which it could be kept."""
-        outlook = self._outlook()
-        hits = _sums_of_ranges(outlook.hits)
-        time = _sums_of_ranges(outlook.time)
-        best = np.where(time > 1e-9, hits / np.maximum(time, 1e-9), 0).max(axis=2)
-        # Within a kind the oldest goes first, so an entry is worth as much as any that is older.
-        self._density = np.maximum.accumulate(best[:, ::-1], axis=1)[:, ::-1]
+        """A kind that is about like all kinds together gets their density, so that age decides."""
+        own = _density_at(self._rates_of_return())
+        common = _density_at(np.broadcast_to(self._common_rates(), _SHAPE))
+        is_alike = (own <= common * _ALIKE) & (common <= own * _ALIKE)
+        self._density = _never_rising(np.where(is_alike, common, own))
 
-    def _outlook(self) -> _Outlook:
-        rates = self._rates_of_return()
-        expected_returns = rates * _WIDTHS
-        still_waiting = np.exp(expected_returns - expected_returns.cumsum(axis=1))
-        hits = still_waiting * -np.expm1(-expected_returns)
-        time = np.where(rates > 0, hits / np.maximum(rates, 1e-300), still_waiting * _WIDTHS)
-        return _Outlook(hits, time)
+    def _common_rates(self) -> Floats:
+        """The rate of return by bucket, of all kinds together."""
+        rates: Floats = self._returns.sum(axis=0) / np.maximum(self._exposure.sum(axis=0), 1)
+        return rates
 
     def _rates_of_return(self) -> Floats:
         """With little evidence, a kind is assumed to be like all, and a bucket like its kind."""
         # Keys return a request at a time, so one request's blocks are the unit of evidence.
         prior = max(1.0, self._arrivals.sum() / max(self._lookups, 1))
-        by_bucket = self._returns.sum(axis=0) / np.maximum(self._exposure.sum(axis=0), 1)
+        by_bucket = self._common_rates()
         kind_factors = (self._returns.sum(axis=1) + prior) / (self._exposure @ by_bucket + prior)
         assumed = by_bucket * kind_factors[:, None]
         rates: Floats = assumed * (self._returns + prior) / (assumed * self._exposure + prior)
         return rates
+
+
+def _outlook_at(rates: Floats) -> _Outlook:
+    expected_returns = rates * _WIDTHS
+    still_waiting = np.exp(expected_returns - expected_returns.cumsum(axis=1))
+    hits = still_waiting * -np.expm1(-expected_returns)
+    time = np.where(rates > 0, hits / np.maximum(rates, 1e-300), still_waiting * _WIDTHS)
+    return _Outlook(hits, time)
+
+
+def _density_at(rates: Floats) -> Floats:
+    """An entry's density is that of the best age up to which it could be kept."""
+    outlook = _outlook_at(rates)
+    hits = _sums_of_ranges(outlook.hits)
+    time = _sums_of_ranges(outlook.time)
+    return _never_rising(np.where(time > 1e-9, hits / np.maximum(time, 1e-9), 0).max(axis=2))
+
+
+def _never_rising(density: Floats) -> Floats:
+    """Within a kind the oldest goes first, so an entry is worth as much as any that is older."""
+    result: Floats = np.maximum.accumulate(density[:, ::-1], axis=1)[:, ::-1]
+    return result
 
 
 def _bucket(ages: Ints) -> Ints:

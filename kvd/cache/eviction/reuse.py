@@ -17,7 +17,7 @@ import numpy as np
 from ..entries import ABSENT, Ints
 from ..table import Table
 from .history import KINDS, History
-from .recency import Recency
+from .recency import Marks, Recency
 
 
 class _Rank(NamedTuple):
@@ -38,7 +38,8 @@ class ReusePolicy:
     def __init__(self, table: Table, history: History) -> None:
         self._table = table
         self._history = history
-        self._queues = [Recency() for _ in range(KINDS)]
+        marks = Marks(KINDS)
+        self._queues = [Recency(marks, kind) for kind in range(KINDS)]
         self._choice: _Choice | None = None
 
     def __contains__(self, entry: int) -> bool:

@@ -15,6 +15,7 @@ from kvd.cache.entries import Ints, Mask
 from kvd.manager.tier import KeysListener
 from kvd.rpc.waiting import InFlight
 from kvd_client.layout import Namespace
+from kvd_client.wire import AnyHashes
 
 from .files import SegmentName
 from .records import Record, padded
@@ -64,7 +65,7 @@ class Catalog:
     def oldest(self) -> DiskSegment:
         return next(iter(self.segments.values()))
 
-    def find(self, namespace: Namespace, hashes: Sequence[bytes]) -> Ints:
+    def find(self, namespace: Namespace, hashes: AnyHashes) -> Ints:
         """The place of each hash, or NOWHERE."""
         places = self._places.get(namespace, {})
         return np.fromiter(map(places.get, hashes, repeat(NOWHERE)), np.int64, len(hashes))
@@ -74,7 +75,7 @@ class Catalog:
         segment = self.segments[number]
         return Location(segment, segment.offsets[row], segment.checksums[row])
 
-    def holds(self, namespace: Namespace, hashes: Sequence[bytes]) -> Mask:
+    def holds(self, namespace: Namespace, hashes: AnyHashes) -> Mask:
         held: Mask = self.find(namespace, hashes) != NOWHERE
         return held
 
