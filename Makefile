@@ -15,7 +15,7 @@ SCHEDULER_TESTS = $(addprefix tests/engine/test_,$(addsuffix .py,engine_events h
 C_SOURCES = kvd/cache/keys/_table.c kvd/devices/_copy.c $(wildcard kvd/devices/cuda/native/*)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-vllm bench bench-peers bench-cluster bench-links bench-gpu gpu-bundle soak
+.PHONY: demo demo-vllm bench bench-peers bench-cluster bench-links bench-gpu gpu-bundle soak soak-network
 .PHONY: test test-daemon test-engine test-deploy test-releases test-next test-fast
 .PHONY: lint manifest models dev tools vllm full
 
@@ -48,6 +48,9 @@ gpu-bundle: dev
 
 soak: .venv/installed
 	PYTHONPATH=tests .venv/bin/python -m soak.run $(ARGS)
+
+soak-network: dev
+	PYTHONPATH=tests .venv/bin/python -m soak.outages $(ARGS)
 
 # What needs no vLLM runs while vLLM is being built.
 test: dev tools

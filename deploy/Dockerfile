@@ -3,7 +3,7 @@ FROM mambaorg/micromamba:2-debian12-slim AS build
 ARG CUDA=cu12
 USER root
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev
-# conda-forge's UCX has InfiniBand and RoCE, which the one in ucxx's wheels lacks.
+# conda-forge's UCX has InfiniBand and RoCE, which the one in the libucx wheel lacks.
 RUN micromamba create --yes --prefix /opt/kvd --override-channels --channel conda-forge python=3.12 pip "ucx=1.22" rdma-core
 COPY pyproject.toml README.md LICENSE /source/
 COPY kvd /source/kvd

@@ -175,13 +175,17 @@ class Client:
         future = self._new_hit(groups)
         return self._send(wire.Lookup(future.id, list(groups), readers), future)
 
-    def issue(self, ticket: str, groups: Sequence[wire.Want]) -> Future[wire.Issued]:
+    def issue(
+        self, ticket: str, groups: Sequence[wire.Want], *, decoder: str | None = None
+    ) -> Future[wire.Issued]:
         """Pins the groups' blocks under a ticket from `tickets.make`.
 
-        The daemon keeps slots for the blocks that have yet to be stored.
+        The daemon keeps slots for the blocks that have yet to be stored. `decoder` is the address
+        of the daemon that will redeem the ticket, which then fetches blocks as they are stored.
         """
         future: Future[wire.Issued] = Future(lambda issued, _: issued)
-        return self._send(wire.Issue(ticket, list(groups)), future)
+        request = wire.Issue(ticket, list(groups), decoder and _sentence(decoder))
+        return self._send(request, future)
 
     def extend(self, ticket: str) -> Future[None]:
         """Starts the ticket's lease afresh."""

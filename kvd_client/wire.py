@@ -201,6 +201,7 @@ class Issue(Message, frozen=True):
 
     ticket: Text
     groups: Wants
+    decoder: Sentence | None = None  # the address of a peer, which may fetch blocks as they come
 
 
 class Extend(Message, frozen=True):
@@ -328,6 +329,7 @@ class Found(Message, frozen=True):
 class Issued(Message, frozen=True):
     refusal: str  # "" if the ticket is good
     lease: float
+    is_streamed: bool = False  # a decoder was named, and the daemon reaches it
 
 
 class Stored(Message, frozen=True):

@@ -72,6 +72,7 @@ def test_wheel_serves_every_python_from_3_11(source):
     assert wheel.name.startswith("kvd_cache-") and "-cp311-abi3-" in wheel.name
     assert "kvd/devices/cuda/copy.cu" in zipfile.ZipFile(wheel).namelist()
     assert "kvd/devices/cuda/_loop.abi3.so" in zipfile.ZipFile(wheel).namelist()
+    assert "kvd/cache/keys/_table.abi3.so" in zipfile.ZipFile(wheel).namelist()
     assert install_and_bench(wheel, source)["copier"] == "native"
 
 

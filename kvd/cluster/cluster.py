@@ -75,6 +75,7 @@ class Cluster:
         url = current.directory
         self._valkey = ValkeyClient(current, url, dispatcher.boot) if url else None
         self._listener = PeerListener(listen, context, dispatcher, counters, self._handle)
+        self.boot = dispatcher.boot
         self.address = Address(host, self._listener.address.port)
         tuning = tune(host)
         nbytes = registered_bytes(len(pool), encrypt=current.encrypt)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 
 from kvd.config.live import LiveSettings
-from kvd.config.units import Address
+from kvd.config.units import Address, parse_address
 from kvd.metrics.status import PeerStatus
 from kvd.rpc.tasks import spawn
 from kvd.rpc.waiting import Alarm
@@ -62,6 +62,15 @@ class Membership:
             self.up.setdefault(peer.boot, peer)
         else:
             self._stop_asking(peer)
+
+    def named(self, name: str) -> Peer | None:
+        """The one peer with this address, or this name in `--peer`. Nothing is resolved for it."""
+        try:
+            address = parse_address(name)
+        except ValueError:
+            return None
+        addresses = self._named.get(address, [address])
+        return self.peers.get(addresses[0]) if len(addresses) == 1 else None
 
     def describe(self) -> list[PeerStatus]:
         known = [

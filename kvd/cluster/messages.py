@@ -72,6 +72,13 @@ class Redeem(Message, frozen=True):
     binding: bytes
 
 
+class Prefilled(Message, frozen=True):
+    """Prefixes of a hand-off that the daemon `boot` has ready, and that the receiver may fetch."""
+
+    boot: Id
+    groups: Wants
+
+
 class Engines(Message, frozen=True):
     """The engines attached to a daemon: both a request and its reply."""
 
@@ -164,7 +171,7 @@ class Finish(Message, frozen=True):
     failed: bool
 
 
-BlockRequest = Find | Redeem | Decline | Pull | Release | Damaged
+BlockRequest = Find | Redeem | Decline | Pull | Release | Damaged | Prefilled
 GrantRequest = Keep | Encrypt | Finish
 Request = BlockRequest | GrantRequest | Hello | Engines | Ping | Sample
 Reply = Welcome | Offer | Sending | Encrypted | Engines | Done | Refused

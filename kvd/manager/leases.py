@@ -56,6 +56,7 @@ class Ticket(Lease):
     expiry_is_a_fault: ClassVar[bool] = False
 
     binding: bytes
+    is_streamed: bool = False
 
 
 L = TypeVar("L", bound=Lease)

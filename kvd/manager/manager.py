@@ -25,6 +25,7 @@ from kvd.config.settings import Settings
 from kvd.metrics.counters import Counters
 from kvd.metrics.reasons import DropReason, HandoffOutcome, MissReason, TicketOutcome
 from kvd.metrics.status import StorageStatus
+from kvd.rpc.tasks import spawn
 from kvd.rpc.waiting import Turns
 from kvd_client.errors import BadRequest, TransferFailed
 from kvd_client.layout import Namespace
@@ -37,11 +38,12 @@ from .copies import Copies, EngineBlocks, Stored, StoreKeys
 from .fetch import Fetcher
 from .handoffs import Handoffs
 from .inventory import Inventory
-from .leases import HitLease, Leases
+from .leases import HitLease, Leases, Ticket
 from .lending import Lending
 from .lookup import Hit, Lookup, PendingHit
 from .purges import Purges
 from .sealer import Sealer
+from .streaming import Streaming
 from .tickets import Tickets
 from .tier import StorageTier, Tier
 from .usage import PoolUsage
@@ -92,6 +94,7 @@ class CacheManager:
             seconds=settings.peer_timeout,
         )
         self._handoffs = Handoffs(cache, self.tickets, self._fetcher, arrivals, counters)
+        self._streaming = Streaming(cache, arrivals, self._fetcher, self._purges)
         self._copies = Copies(
             cache=cache,
             inventory=self.inventory,
@@ -216,6 +219,23 @@ class CacheManager:
         if refusal:
             self._counters.add("tickets", label=refusal)
         return refusal
+
+    def stream(self, name: str, wants: Sequence[Want], decoder: str) -> bool:
+        """Announce a good ticket's blocks as they are stored. False if `decoder` is not reached."""
+        ticket = self._leases.get(Ticket, name, self.tickets.seconds)
+        for tier in self._tiers:
+            announce = tier.announcer(decoder)
+            if announce:
+                if not ticket.is_streamed:
+                    ticket.is_streamed = True
+                    spawn("streaming a hand-off", self._streaming.announce(ticket, wants, announce))
+                return True
+        return False
+
+    async def fetch_announced(self, holder: int, wants: Sequence[Want]) -> None:
+        for want in wants:
+            if not self.paused:
+                await self._streaming.fetch(want, holder, self._tiers)
 
     def decline(self, ticket: str) -> None:
         """Unpin a ticket's blocks, wherever they are held."""

@@ -118,6 +118,10 @@ class Redemption(NamedTuple):
     refusal: HandoffOutcome | None = None
 
 
+Announce = Callable[[list[Want]], Awaitable[object]]
+"""Tells a decoder's daemon of prefixes that are ready here, and waits until it has taken note."""
+
+
 class Tier(ABC):
     name: str
     """The label of its hits in status and metrics."""
@@ -137,6 +141,14 @@ class Tier(ABC):
 
     def decline_ticket(self, ticket: str) -> None:  # noqa: B027
         """Tell the holder that nobody will redeem the ticket, if this tier leads to it."""
+
+    def announcer(self, decoder: str) -> Announce | None:
+        """None if this tier does not lead to the daemon at the address `decoder`."""
+        return None
+
+    def probe_holder(self, boot: int, query: Query) -> Awaitable[ProbeResult] | None:
+        """Like `probe`, but ask one daemon alone. None if this tier does not lead to it."""
+        return None
 
 
 KeysListener = Callable[[Namespace, Sequence[bytes]], None]

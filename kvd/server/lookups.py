@@ -31,7 +31,10 @@ class LookupHandlers:
     def issue(self, request: wire.Issue) -> wire.Issued:
         _count_checked_blocks(request.groups)
         refusal = self._manager.issue(request.ticket, request.groups)
-        return wire.Issued(refusal or "", self._manager.tickets.seconds)
+        is_streamed = False
+        if request.decoder and not refusal:
+            is_streamed = self._manager.stream(request.ticket, request.groups, request.decoder)
+        return wire.Issued(refusal or "", self._manager.tickets.seconds, is_streamed)
 
     def _open_hit(self, session: Session, request: wire.Lookup | wire.Pull) -> HitLease:
         blocks = _count_checked_blocks(request.groups)

@@ -48,7 +48,7 @@ class Handoffs:
         secret = hmac.digest(self._key, subject, "sha256")[: tickets.SECRET_BYTES]
         wants = wants_of_handoff(self._sizes, request, prefill.handoff)
         prefill.ticket = tickets.make(boot, secret)
-        prefill.issued = self._client.issue(prefill.ticket, wants)
+        prefill.issued = self._client.issue(prefill.ticket, wants, decoder=prefill.decoder)
         prefill.extended_at = time.monotonic()
 
     def withdraw(self, prefill: Prefill) -> None:
@@ -83,7 +83,18 @@ class Handoffs:
             self._client.decline(prefill.ticket)
             return None
         self._client.extend(prefill.ticket)
+        self._check_streaming(prefill)
         return prefill.ticket
+
+    def _check_streaming(self, prefill: Prefill) -> None:
+        issued = prefill.issued
+        if not prefill.decoder or not issued or not issued.done() or issued.exception():
+            return
+        if not issued.result().is_streamed:
+            self._throttled.warning(
+                "a prefill named a decoder, but no blocks were sent ahead; give the HOST:PORT of a "
+                "peer that `kvd status` shows as up on this node, and upgrade both daemons"
+            )
 
     def _check_ticket(self, prefill: Prefill) -> bool:
         trouble = _trouble_with(prefill)

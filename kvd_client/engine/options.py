@@ -16,6 +16,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     copy_timeout: _Seconds = 10.0
     recompute: bool = True
     handoff: bool | None = None  # None leaves the choice to the shim
+    decoder: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     log_requests: bool = False
     gpu_export: Literal["ipc", "fd"] = "ipc"
     compat_id: Annotated[str, msgspec.Meta(min_length=1)] | None = None

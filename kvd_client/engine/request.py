@@ -127,6 +127,7 @@ class Prefill:
 
     handoff: Handoff
     call_id: str  # Requests with the same call id and prompt get the same ticket.
+    decoder: str | None = None  # the address of its daemon, if that is known already
     ticket: str | None = None
     issued: Future[Issued] | None = None
     extended_at: float = 0.0

@@ -15,6 +15,7 @@ from ..wire import MAX_BLOCKS
 from . import compat
 
 TICKET = "kvd_ticket"
+DECODER = "kvd_decoder"
 _NO_ERROR = ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
 
 
@@ -28,7 +29,10 @@ def has_succeeded(request: Any) -> bool:
 
 
 class TransferParams:
-    def __init__(self, sizes: planner.Sizes, *, produces: bool, consumes: bool) -> None:
+    def __init__(
+        self, sizes: planner.Sizes, *, produces: bool, consumes: bool, decoder: str | None
+    ) -> None:
+        self._decoder = decoder
         self._sizes = sizes
         self._produces = produces
         self._consumes = consumes
@@ -45,7 +49,8 @@ class TransferParams:
         # With n > 1, vLLM puts a number before the id that the requests of one call share. Only
         # one of them has its ticket passed on, so they must all get the same.
         call_id = re.sub(r"^\d+_", "", request.request_id)
-        return Prefill(handoff, call_id)
+        decoder = request.kv_transfer_params.get(DECODER)
+        return Prefill(handoff, call_id, decoder if isinstance(decoder, str) else self._decoder)
 
     def read_decode(self, request: Any) -> Decode | None:
         is_decode = self._consumes and asks(request, "do_remote_prefill")

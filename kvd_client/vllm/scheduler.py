@@ -75,6 +75,7 @@ class SchedulerHalf:
             sizes,
             produces=bool(options.handoff and config.kv_transfer_config.is_kv_producer),
             consumes=bool(options.handoff and config.kv_transfer_config.is_kv_consumer),
+            decoder=options.decoder,
         )
         self._sharing = Sharing(config, self._client, engine, manager.block_pool)
         self._media = media.Watch(config)

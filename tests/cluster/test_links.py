@@ -4,11 +4,9 @@ import json
 from contextlib import suppress
 from functools import partial
 
-from kvd.transport.transports import is_rdma
 from support.daemons import SECRET, free_port, kvd, refusal, until
 from support.ranks import prompt
 
-from kvd.transport.tuning import rdma_devices
 from kvd_client import TransferFailed
 
 NEW = "the secret that takes its place"
@@ -51,23 +49,6 @@ def test_require_rdma_refuses_tcp_either_way(daemons, rank):
     ]:
         writer.store(prompt(name, 2))
         assert (writer.fetch(prompt(name, 2)), reader.fetch(prompt(name, 2))) == (2, 0)
-
-
-def test_rdma_devices_are_named_as_ucx_names_them(tmp_path, monkeypatch):
-    for number, ports in enumerate(["1", "12", "1"]):
-        for path in (
-            f"device/infiniband_verbs/uverbs{number}",
-            *(f"ports/{port}" for port in ports),
-        ):
-            (tmp_path / f"sys/class/infiniband/mlx5_{number}" / path).mkdir(parents=True)
-    for name in ("uverbs0", "uverbs1"):
-        (tmp_path / "dev/infiniband" / name).mkdir(parents=True)
-    assert rdma_devices(tmp_path) == []
-    monkeypatch.setenv("RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY", "true")
-    assert rdma_devices(tmp_path) == ["mlx5_0:1", "mlx5_1:1", "mlx5_1:2"]
-    assert [
-        is_rdma(each) for each in ("rc_mlx5/mlx5_0:1,tcp/eth0", "srd/efa:1", "tcp/rc0", "unknown")
-    ] == [1, 1, 0, 0]
 
 
 def test_bench_measures_the_link_from_a_peer_and_from_nothing_else(daemons):

@@ -141,12 +141,15 @@ def test_ucx_listens_again_after_a_shortage_of_descriptors(daemons, rank):
             return reader.fetch(hashes) == 5
         return False
 
-    (ucx_port,) = ucx_ports()
+    ports = ucx_ports()
+    assert len(ports) == 2
     until(lambda: holder.peer_states() == ["up"])
-    with descriptor_limit(daemon, 3), suppress(ConnectionError):
-        socket.create_connection(("127.0.0.1", ucx_port)).close()
+    with descriptor_limit(daemon, 3):
+        for ucx_port in ports:
+            with suppress(ConnectionError):
+                socket.create_connection(("127.0.0.1", ucx_port)).close()
         until(lambda: not ucx_ports())
-    until(ucx_ports)
+    until(lambda: len(ucx_ports()) == 2)
     until(pulls)
     reader.store(prompt("back", 5))
     until(lambda: writer.peek(prompt("back", 5)) == 5)

@@ -117,7 +117,7 @@ def test_dead_workers_mapping_does_not_wait_behind_a_busy_engine(simulated):
 def test_gpu_tests_need_no_torch_and_fail_without_a_gpu():
     script = """
 import sys, pytest
-sys.modules.update(dict.fromkeys(["torch", "vllm", "hypothesis", "ucxx"]))
+sys.modules.update(dict.fromkeys(["torch", "vllm", "hypothesis", "libucx"]))
 sys.exit(pytest.main(["-m", "gpu", "-k", "zeroing"]))
 """
     variables = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}

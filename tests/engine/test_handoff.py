@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.daemons import until
+from support.daemons import free_port, until
 from support.made_up import BLOCK, continuation, fresh
 from support.relay import Relay
 from vllm.sampling_params import SamplingParams
@@ -278,3 +278,34 @@ def test_hand_off_gets_the_engines_held_blocks_before_ordinary_stores(engine, re
     relay.delay.clear()
     prefiller.drain()
     assert engine().generate(prompt, params=params) == 69
+
+
+@SYNC
+@pytest.mark.parametrize("kind", ["full", "deltanet"])
+@pytest.mark.parametrize("named_by", ["option", "request"])
+def test_blocks_reach_a_known_decoder_during_the_prefill(engine, daemons, kind, named_by):
+    port = free_port()
+    holder = daemons.member(port, flags=["--ticket-timeout=10m"])
+    far = daemons.member(holder, port=port)
+    until(lambda: holder.peer_states() == ["up"])
+    address = f"127.0.0.1:{port}"
+    options = {"decoder": address} if named_by == "option" else {}
+    params = {"do_remote_decode": True} | ({} if options else {"kvd_decoder": address})
+    prefiller = engine(holder.run_dir, kind=kind, chunk=32, **options)
+    prompt = fresh(200)
+    request = prefiller.add(prompt, 1, params)
+    prefiller.run_until(lambda: request.num_computed_tokens >= 128)
+    until(lambda: far.counter("copied_bytes")["pull"])
+    assert not request.is_finished()
+    prefiller.run_until(request.is_finished)
+    decoder = engine(far.run_dir, kind=kind)
+    assert decoder.generate(prompt, 20, params=prefiller.params[request.request_id]) == 199
+    prefiller.drain()
+    assert outcomes(far) == {"pulled": 1}
+
+
+@SYNC
+def test_unknown_decoder_is_logged_and_the_hand_off_works(engine, nodes, engine_log):
+    prefiller = engine(nodes[0].run_dir, decoder="nowhere:1")
+    assert hand_off(prefiller, engine(nodes[1].run_dir), fresh(200)) == 199
+    assert "no blocks were sent ahead" in engine_log.text

@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,11 @@ def require(*names):
     for name in names:
         if not shutil.which(name):
             missing(f"{name} is not installed, or not on PATH")
+
+
+def with_test_support():
+    """The environment for a Python that is to import these modules."""
+    return os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
 
 
 def require_namespaces():

@@ -39,6 +39,9 @@ class Holder:
             case messages.Damaged():
                 check_wants(request.groups)
                 self._lending.doubt(request.groups)
+            case messages.Prefilled():
+                check_wants(request.groups)
+                return self._fetch_announced(request)
             case Release():
                 self._lending.release(request.hit)
             case Decline():
@@ -62,6 +65,10 @@ class Holder:
         if isinstance(result, HandoffOutcome):
             return messages.Offer([], result)
         return messages.Offer(_holdings(result))
+
+    async def _fetch_announced(self, prefilled: messages.Prefilled) -> Done:
+        await self._manager.fetch_announced(prefilled.boot, prefilled.groups)
+        return Done()
 
     async def _send(self, pull: messages.Pull, shipment: Shipment) -> messages.Sending:
         try:

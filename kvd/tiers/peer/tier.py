@@ -2,13 +2,14 @@
 
 from collections.abc import Awaitable
 
+from kvd.cluster import messages
 from kvd.cluster.cluster import Cluster
-from kvd.cluster.peer import Peer
+from kvd.cluster.peer import Peer, PeerState
 from kvd.config.settings import Settings
-from kvd.manager.tier import ProbeResult, Query, Redemption, Tier
+from kvd.manager.tier import Announce, ProbeResult, Query, Redemption, Tier
 from kvd.metrics.counters import Counters
 from kvd_client.tickets import holder_of
-from kvd_client.wire import Decline
+from kvd_client.wire import Decline, Want
 
 from . import handoff
 from .pull import Puller
@@ -43,6 +44,20 @@ class PeerTier(Tier):
         if peer:
             peer.call(Decline(ticket))
 
+    def announcer(self, decoder: str) -> Announce | None:
+        peer = self._cluster.membership.named(decoder)
+        if peer and peer.state is PeerState.SELF:
+            return _already_here
+        if not peer or peer.state is not PeerState.UP or peer.version < messages.READS_VERSION:
+            return None
+        return lambda wants: peer.call(messages.Prefilled(self._cluster.boot, wants))
+
+    def probe_holder(self, boot: int, query: Query) -> Awaitable[ProbeResult] | None:
+        peer = self._cluster.membership.up.get(boot)
+        if not peer:
+            return None
+        return Search(query, self._puller, self._settings.peer_lookup_timeout).run([peer])
+
     async def _search(self, query: Query) -> ProbeResult:
         search = Search(query, self._puller, self._settings.peer_lookup_timeout)
         return await search.run(await self._cluster.whom_to_ask(search.asked.wants))
@@ -50,3 +65,7 @@ class PeerTier(Tier):
     def _holder_of(self, ticket: str) -> Peer | None:
         boot = holder_of(ticket)
         return self._cluster.connected(boot) if boot else None
+
+
+async def _already_here(_wants: list[Want]) -> None:
+    """A decoder on this node shares the prefiller's pool."""

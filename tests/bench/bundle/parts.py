@@ -32,6 +32,7 @@ UNUSED_VLLM_FILES = """
     vllm/vllm-rs vllm/_moe_C* vllm/_deepselect_C* vllm/_flashkda_C* vllm/_flashmla*_C*
     vllm/third_party/deep_gemm vllm/third_party/fmha_sm100
 """
+FOR_PEERS = ("libucx", "cryptography")
 UNUSED_UCX_FILES = "libucx/bin lib*/include **/*.a **/*perftest*"
 UNUSED_NIXL_FILES = """
     nixl_ep* **/*perftest* *.libs/libaws* *.libs/libazure* *.libs/libxml2* *.libs/libgusli*
@@ -104,7 +105,7 @@ def _build_kvd(scratch):
 def core(packing):
     wheel = _build_kvd(packing.scratch)
     needs = wheels.requirements_of(wheel, packing.target, [f"cu{packing.target.cuda}"])
-    without_ucx = [need for need in needs if not need.name.startswith("ucxx")]
+    without_ucx = [need for need in needs if not need.name.startswith(FOR_PEERS)]
     found = packing.add([*without_ucx, "pytest", "pytest-timeout"])
     wheels.unpack([wheel], packing.target, packing.site)
     shutil.copytree(PROJECT / "tests", packing.root / "tests", ignore=NOT_SOURCE)
@@ -123,10 +124,9 @@ def vllm(packing):
 
 def ucx(packing):
     extra = _project()["project"]["optional-dependencies"][f"cu{packing.target.cuda}"]
-    found = packing.add([need for need in extra if need.startswith("ucxx")], "cuda-toolkit")
+    found = packing.add([need for need in extra if need.startswith(FOR_PEERS)], "cuda-toolkit")
     packing.remove(UNUSED_UCX_FILES)
     packing.slim("libucx/**/*.so*")
-    packing.slim("libucxx/**/*.so")
     return found
 
 

@@ -145,7 +145,7 @@ def kvd_on_one_node(deployment):
 
 def kvd_over_tcp(deployment):
     if not launch.has_ucx():
-        raise Unavailable("ucxx is not installed")
+        raise Unavailable("UCX is not installed")
     setup = deployment.setup
     member = partial(
         deployment.daemons().member,
