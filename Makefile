@@ -3,6 +3,7 @@ PYTHON ?= python3
 FULL ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvd/test
 PEERS ?= $(dir $(FULL))peers
 GPU ?= $(dir $(FULL))gpu
+GUEST ?= $(dir $(FULL))guest
 RELEASES := $(shell cut -d' ' -f1 tests/vllm-releases)
 NEWEST := $(lastword $(RELEASES))
 VLLM ?= $(NEWEST)
@@ -10,13 +11,14 @@ OLDER := $(filter-out $(NEWEST),$(RELEASES))
 PARALLEL = -n 3 --dist loadfile --no-loadscope-reorder
 # A layered environment would also load the pytest plugins of the packages that it hides.
 ON_A_LAYER = -q -p no:cacheprovider --disable-plugin-autoload -p timeout -p xdist
+IN_THE_GUEST = -v --color=no -p no:cacheprovider --disable-plugin-autoload -p timeout --timeout=600
 WITH_VLLM = tests/engine tests/devices tests/cluster tests/start_matrix
 SCHEDULER_TESTS = $(addprefix tests/engine/test_,$(addsuffix .py,engine_events handoff identity models scheduler settings_audit start updates))
 C_SOURCES = kvd/cache/keys/_table.c kvd/devices/_copy.c $(wildcard kvd/devices/cuda/native/*)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-vllm bench bench-peers bench-cluster bench-links bench-gpu gpu-bundle soak soak-network
-.PHONY: test test-daemon test-engine test-deploy test-releases test-next test-fast
+.PHONY: test test-daemon test-engine test-deploy test-rdma test-releases test-next test-fast
 .PHONY: lint manifest models dev tools vllm full
 
 demo: .venv/installed
@@ -59,7 +61,7 @@ ifdef ARGS
 	$(FULL)/bin/pytest $(PARALLEL) $(ARGS)
 else
 	$(MAKE) -j2 vllm test-daemon
-	$(MAKE) test-engine test-deploy test-releases
+	$(MAKE) test-engine test-deploy test-rdma test-releases
 endif
 
 test-daemon: dev
@@ -70,6 +72,15 @@ test-engine: full
 
 test-deploy: tools
 	$(FULL)/bin/pytest $(PARALLEL) tests/deploy $(ARGS)
+
+# A virtual machine provides the RDMA adapters. Outside CI, this is skipped where none can be installed.
+test-rdma: dev
+	if tests/install-guest $(GUEST); then \
+		PYTHONPATH=tests .venv/bin/python -m rdma.guest $(GUEST) $(CURDIR)/.venv/bin/python -m pytest \
+			$(IN_THE_GUEST) tests/rdma/soft_roce.py $(ARGS); \
+	else \
+		echo "The Soft-RoCE tests need Debian on x86-64, and micromamba, mamba or conda" >&2; test -z "$$CI"; \
+	fi
 
 # The older releases, side by side. Each has a small environment on top of the full one.
 # To keep CI short, a test that has both kinds of scheduling runs here only with vLLM's default, the asynchronous one.

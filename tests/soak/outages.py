@@ -17,7 +17,7 @@ from support.daemons import Daemons, until
 from support.ranks import Rank, prompt
 from support.released import Released
 
-from kvd_client import KvdError, Layout
+from kvd_client import KvdError, Layout, Unavailable
 
 BLOCKS = 64
 LAYOUT = Layout(layers=8, blocks=BLOCKS, heads=2, head_bytes=128 << 10, block_tokens=16)
@@ -83,6 +83,14 @@ class Pair:
     def pull(self, fault=None):
         """Return whether the load succeeded, or None if the pull did not meet the fault."""
         until(self._is_settled, 180)
+        try:
+            return self._pull(fault)
+        except Unavailable:
+            if not self._released:
+                raise
+            return None  # If the other one has died, the next call finds that.
+
+    def _pull(self, fault):
         self._pulls += 1
         value = 1 + self._pulls % 255
         hashes = prompt(self._pulls, BLOCKS)

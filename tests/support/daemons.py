@@ -60,7 +60,7 @@ class Daemon:
         command = [*self._prefix, *launch.serve_command(self.run_dir, *self._flags)]
         # aiohttp reads the machine's certificates on import, which is a tenth of a start.
         variables = {"SSL_CERT_FILE": os.devnull, **self._variables}
-        self.process = self._stack.enter_context(launch.child(command, self.log, variables))
+        self.process = self._stack.enter_context(self._launch(command, variables))
         self._stack.callback(self.process.send_signal, signal.SIGCONT)
         launch.wait_for_daemon(self.process, self.run_dir, self.log).close()
 
@@ -82,7 +82,7 @@ class Daemon:
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
-        until(lambda: psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED)
+        until(lambda: self.process.poll() is not None or self._is_stopped())
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
@@ -157,6 +157,12 @@ class Daemon:
             memory.seek(start + offset)
             memory.write(data)
 
+    def _is_stopped(self):
+        return psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+
+    def _launch(self, command, variables):
+        return launch.child(command, self.log, variables)
+
     def _memfds(self):
         listing = subprocess.run(
             ["ls", "-l", f"/proc/{self.process.pid}/fd"], capture_output=True, text=True
@@ -165,6 +171,8 @@ class Daemon:
 
 
 class Daemons(ExitStack):
+    kind = Daemon
+
     def __init__(self, show_logs=True):
         super().__init__()
         self._show_logs = show_logs
@@ -176,7 +184,7 @@ class Daemons(ExitStack):
         flags = (f"--pool-size={pool}", "--http=127.0.0.1:0", *flags)
         name = self.directory / f"d{len(self._all)}"
         log = name.with_suffix(".log")
-        self._all.append(Daemon(self, run_dir or name, log, flags, variables, prefix))
+        self._all.append(self.kind(self, run_dir or name, log, flags, variables, prefix))
         return self._all[-1]
 
     def member(self, *peers, flags=(), port=None, secret=SECRET, **keywords):
