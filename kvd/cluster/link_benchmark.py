@@ -93,21 +93,22 @@ class LinkBenchmark:
         self._source.is_in_use = False
 
     async def _time_transfer(self, peer: Peer, memory: Memory, spans: list[Span]) -> float:
-        reception = Reception(self._receiver, peer, memory, spans)
+        actual: list[int] = []
+        verifier = Verifier(
+            spans,
+            counts=[1] * len(spans),
+            compute=lambda pieces: _checksums(memory, spans[pieces]),
+            commit=lambda _pieces, checksums: actual.extend(checksums),
+        )
+        reception = Reception(self._receiver, peer, memory, verifier)
         request = messages.Sample(
             reception.worker, reception.tag, len(spans), reception.reads, reception.key_share
         )
         reply = await self._call(peer, request)
         if not isinstance(reply, messages.Sending) or not reply.checksums:
             raise TransferFailed(f"{peer.address} cannot be measured: unexpected reply")
-        actual: list[int] = []
-        verifier = Verifier(
-            spans,
-            compute=lambda pieces: _checksums(memory, spans[pieces]),
-            commit=lambda _pieces, checksums: actual.extend(checksums),
-        )
         start = time.perf_counter()
-        await reception.run(reply.grant, verifier.landed, failed=lambda _error: None)
+        await reception.run(reply.grant, failed=lambda _error: None)
         reception.finish()
         await verifier.finish()
         seconds = time.perf_counter() - start

@@ -17,7 +17,7 @@ import uvloop
 from kvd.config.errors import die
 from kvd.config.settings import Settings
 from kvd.config.units import format_size
-from kvd.devices.host import COPIER
+from kvd.devices.copier import COPIER
 from kvd.rpc.tasks import spawn, supervise_callbacks
 from kvd_client.version import VERSION
 

@@ -4,7 +4,7 @@ import os
 import time
 
 from kvd.config.units import Address
-from kvd.devices.host import COPIER
+from kvd.devices.copier import COPIER
 from kvd.devices.pool import available_memory, lockable_memory
 from kvd.manager.usage import PoolUsage
 from kvd.metrics.status import (

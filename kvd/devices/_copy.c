@@ -1,4 +1,7 @@
-/* copy(destination, source, descriptors): runs a batch of rectangles without the GIL. */
+/* Both functions run without the GIL.
+ *
+ * copy(destination, source, descriptors) runs a batch of rectangles.
+ * put(destination, start, source) copies all of `source`, and leaves the CPU's cache to others. */
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
@@ -92,7 +95,33 @@ static PyObject *copy(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyMethodDef methods[] = {{"copy", copy, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
+static PyObject *put(PyObject *module, PyObject *arguments) {
+    Py_buffer destination, source;
+    long long start;
+    if (!PyArg_ParseTuple(arguments, "w*Ly*", &destination, &start, &source))
+        return NULL;
+
+    const Descriptor row = {.destination = start, .width = source.len, .rows = 1};
+    int valid = fits(start, 0, &row, destination.len);
+    Py_BEGIN_ALLOW_THREADS
+    if (valid)
+        run(destination.buf, source.buf, &row, &row + 1, can_stream());
+    Py_END_ALLOW_THREADS
+
+    PyBuffer_Release(&destination);
+    PyBuffer_Release(&source);
+    if (!valid) {
+        PyErr_SetString(PyExc_ValueError, "the bytes reach outside the destination");
+        return NULL;
+    }
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"copy", copy, METH_VARARGS, NULL},
+    {"put", put, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_copy", NULL, 0, methods};
 
 PyMODINIT_FUNC PyInit__copy(void) { return PyModuleDef_Init(&definition); }

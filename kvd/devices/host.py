@@ -26,18 +26,10 @@ from dataclasses import dataclass, field
 from kvd_client.errors import BadRequest, TransferFailed
 from kvd_client.memory import F_GET_SEALS, F_SEAL_SHRINK, populate
 
+from .copier import COPIER, copy
 from .mapping import Mapping
 from .pool import Pool
 from .rectangles import Descriptors, Direction, batches, size_of
-
-try:
-    from ._copy import copy
-
-    COPIER = "native"
-except ImportError:
-    from .numpy_copy import copy
-
-    COPIER = "numpy"
 
 # A batch takes about 2 ms, which is the longest that a load waits behind a store.
 _BATCH_BYTES = 32 << 20

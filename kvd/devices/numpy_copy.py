@@ -13,3 +13,8 @@ def copy(destination: memoryview, source: memoryview, descriptors: Descriptors) 
             np.ndarray(shape, np.uint8, destination, destination_offset, (destination_pitch, 1)),
             np.ndarray(shape, np.uint8, source, source_offset, (source_pitch, 1)),
         )
+
+
+def put(destination: memoryview, start: int, source: memoryview) -> None:
+    """Unlike an assignment to a memoryview, this releases the GIL."""
+    np.frombuffer(destination, np.uint8, len(source), start)[:] = np.frombuffer(source, np.uint8)

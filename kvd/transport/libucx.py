@@ -35,6 +35,7 @@ ErrorHandler = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int8)
 
 class MessageAttributes(Structure):
     HAS_REPLY_ENDPOINT = 1 << 0
+    DATA_IS_YET_TO_COME = 1 << 17
     _fields_ = (("field_mask", c_uint64), ("reply_endpoint", c_void_p))
 
 
@@ -103,6 +104,7 @@ class RequestParameters(Structure):
     HAS_MEMORY_HANDLE = 1 << 8
     FORCE_CLOSE = 1 << 0
     WANT_REPLY_AND_COPY_HEADER = 1 << 0 | 1 << 3
+    EAGER_AND_COPY_HEADER = 1 << 1 | 1 << 3
     _fields_ = (
         ("field_mask", c_uint32),
         ("flags", c_uint32),

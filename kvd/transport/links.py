@@ -13,8 +13,10 @@ from dataclasses import dataclass, field
 
 from . import libucx, ucp
 from .adapters import is_rdma
+from .frames import FRAME, Frame
 from .libucx import UcxError
 from .progress import LONG_TRANSFER_BYTES, ProgressThread
+from .stream import Stream
 from .transfer import Read, Running, Send, Transfer
 
 _LOST = "the connection was lost"
@@ -24,7 +26,7 @@ _TRANSFERS_IN_ONE_TIMEOUT = 16
 @dataclass(eq=False)
 class _Link:
     endpoint: ucp.Endpoint
-    transfers: list[Running] = field(default_factory=list)
+    transfers: list[Running | Stream] = field(default_factory=list)
     progressed: float = 0.0
 
 
@@ -44,6 +46,7 @@ class Links(ProgressThread):
         self._links: dict[bytes, _Link] = {}
         self._busy: dict[bytes, _Link] = {}
         self._closed: list[_ClosedLink] = []
+        self._streams: dict[int, Stream] = {}
         self._long: set[Transfer] = set()
 
     @property
@@ -63,6 +66,15 @@ class Links(ProgressThread):
     def forget(self, worker: bytes) -> None:
         """Close the endpoint to `worker`, and fail its transfers."""
         self._command(lambda: self._fail(worker, _LOST))
+
+    def _open_worker(self) -> None:
+        super()._open_worker()
+        self._worker.on_message(FRAME, self._take_frame)
+
+    def _take_frame(self, header: bytes, data: memoryview, _asker: ucp.Asker | None) -> None:
+        frame = Frame.unpack(header)
+        if frame and frame.stream in self._streams:
+            self._streams[frame.stream].take(frame, data)
 
     def _open(self, worker: bytes, *, require_rdma: bool) -> str | None:
         """Return why there is no endpoint, or None."""
@@ -91,9 +103,13 @@ class Links(ProgressThread):
             self._report(transfer.ended, None)
             return
         link = self._mark_busy(worker)
-        link.transfers.append(
-            Running(transfer, self._worker, link.endpoint, is_rdma=is_rdma(self.lanes[worker]))
-        )
+        match transfer.operation:
+            case Read(source) if not (source.regions and is_rdma(self.lanes[worker])):
+                stream = Stream(transfer, source.id, link.endpoint)
+                self._streams[stream.id] = stream
+                link.transfers.append(stream)
+            case _:
+                link.transfers.append(Running(transfer, self._worker, link.endpoint))
         if transfer.unfinished_bytes > LONG_TRANSFER_BYTES:
             self._long.add(transfer)
 
@@ -130,13 +146,11 @@ class Links(ProgressThread):
 
     def _advance_link(self, link: _Link) -> None:
         for running in list(link.transfers):
-            progressed_before = running.progressed
             is_done = running.advance()
-            if running.progressed > progressed_before:
-                link.progressed = running.progressed
+            link.progressed = max(link.progressed, running.progressed)
             if is_done:
                 link.transfers.remove(running)
-                self._long.discard(running.transfer)
+                self._forget(running)
                 self._report(running.transfer.error, None)
                 self._report(running.transfer.ended, None)
 
@@ -144,9 +158,9 @@ class Links(ProgressThread):
         """A send or receive that the far side has given up stalls alone, but may also just wait."""
         now = time.monotonic()
         tagged = [
-            running.progressed
+            max(running.started, running.progressed)
             for running in link.transfers
-            if not isinstance(running.transfer.operation, Read)
+            if isinstance(running, Running) and not isinstance(running.transfer.operation, Read)
         ]
         patience = self._timeout * (1 + len(tagged) // _TRANSFERS_IN_ONE_TIMEOUT)
         return now > link.progressed + self._timeout or now > min(tagged, default=now) + patience
@@ -158,8 +172,7 @@ class Links(ProgressThread):
         self.lanes.pop(worker, None)
         self._busy.pop(worker, None)
         transfers = [running.transfer for running in link.transfers]
-        self._long.difference_update(transfers)
-        requests = [posted.request for running in link.transfers for posted in running.posted]
+        requests = [request for running in link.transfers for request in self._forget(running)]
         for request in requests:
             self._worker.cancel(request)
         sends = [transfer for transfer in transfers if isinstance(transfer.operation, Send)]
@@ -170,6 +183,14 @@ class Links(ProgressThread):
             self._report(transfer.error, why)
         for transfer in sends:  # They only read, and the peer compares checksums.
             self._report(transfer.ended, None)
+
+    def _forget(self, running: Running | Stream) -> list[ucp.Request]:
+        """Return the requests that it still has."""
+        self._long.discard(running.transfer)
+        if isinstance(running, Stream):
+            del self._streams[running.id]
+            return []
+        return [posted.request for posted in running.posted]
 
     def _dispose_of(self, closed: _ClosedLink) -> None:
         self._closed.remove(closed)

@@ -22,6 +22,7 @@ _CHECK_MS = 100  # how often deadlines are checked while anything is in flight
 # as in a virtual machine, a sleep for each segment costs a quarter of the throughput. A short
 # transfer never polls, since on a busy machine each yield costs a time slice.
 _SPIN_SECONDS = 0.001
+_ROUNDS = 8  # of UCX's progress in a row, each of which may bring only part of a TCP segment
 LONG_TRANSFER_BYTES = 32 << 20
 
 
@@ -103,6 +104,9 @@ class ProgressThread:
             if not self.long_transfers or self._commands or time.monotonic() > end:
                 return False
             os.sched_yield()
+        for _ in range(_ROUNDS):
+            if not self._worker.progress():
+                break
         return True
 
     def _replace_worker(self, outcome: asyncio.Future[str | None]) -> None:

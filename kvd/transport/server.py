@@ -1,11 +1,10 @@
 """The worker that peers read from. It makes no endpoint, and closes none.
 
-On RDMA it has nothing to do once a peer has connected. On TCP a peer asks for pieces with an active
-message, and gets each as a tagged message on the connection that the peer made.
+On RDMA it has nothing to do once a peer has connected. On TCP it answers each ask with frames, on
+the connection that the peer made.
 """
 
 import secrets
-import struct
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -13,11 +12,9 @@ from msgspec import Struct
 from kvd_client.wire import Id
 
 from . import ucp
+from .frames import ASK, FRAME, FRAME_BYTES, MOST_PIECES_IN_AN_ASK, Ask, Frame
 from .memory import Memory, Region, Span
 from .progress import LONG_TRANSFER_BYTES, ProgressThread
-
-_ASK_FORMAT = struct.Struct("<QQII")
-_MOST_IN_ONE_ASK = 1024
 
 
 class Source(Struct, frozen=True):
@@ -26,18 +23,6 @@ class Source(Struct, frozen=True):
     id: Id
     addresses: list[Id] = []  # by piece
     regions: list[Region] = []  # sorted by address
-
-
-class Ask(NamedTuple):
-    """So many `pieces` of a source, from number `first`. Piece `i` gets the tag `tag + i`."""
-
-    source: int
-    tag: int
-    first: int
-    pieces: int
-
-    def pack(self) -> bytes:
-        return _ASK_FORMAT.pack(*self)
 
 
 class _Exposed(NamedTuple):
@@ -69,22 +54,23 @@ class Server(ProgressThread):
 
     def _open_worker(self) -> None:
         super()._open_worker()
-        self._worker.answer_with(self._answer)
+        self._worker.on_message(ASK, self._answer)
 
-    def _answer(self, question: bytes, asker: ucp.Asker) -> None:
-        """A piece that is not exposed is sent empty, so that the peer need not wait to find out."""
-        if len(question) != _ASK_FORMAT.size:
+    def _answer(self, header: bytes, _data: memoryview, asker: ucp.Asker | None) -> None:
+        ask = Ask.unpack(header)
+        if not ask or not asker:
             return
-        ask = Ask(*_ASK_FORMAT.unpack(question))
         exposed = self._exposed.get(ask.source)
-        for number in range(ask.first, ask.first + min(ask.pieces, _MOST_IN_ONE_ASK)):
-            tag = ask.tag + number
-            if exposed and number < len(exposed.spans):
-                memory = exposed.memory
-                start, end = exposed.spans[number]
-                parameters = memory.parameters(start, end)
-                works = asker.send(memory.address + start, end - start, tag, parameters)
-            else:
-                works = asker.send(0, 0, tag, ucp.UNREGISTERED)
-            if not works:
-                return
+        end = ask.first + ask.pieces
+        if not exposed or end > len(exposed.spans) or ask.pieces > MOST_PIECES_IN_AN_ASK:
+            asker.send(FRAME, Frame(ask.stream, ask.first, 0).pack(), 0, 0, ucp.UNREGISTERED)
+            return
+        memory = exposed.memory
+        for piece in range(ask.first, end):
+            piece_start, piece_end = exposed.spans[piece]
+            for start in range(piece_start, piece_end, FRAME_BYTES):
+                nbytes = min(FRAME_BYTES, piece_end - start)
+                frame = Frame(ask.stream, piece, start - piece_start).pack()
+                parameters = memory.parameters(start, start + nbytes)
+                if not asker.send(FRAME, frame, memory.address + start, nbytes, parameters):
+                    return

@@ -1,12 +1,10 @@
 """A transfer: spans of this daemon's memory, and what to do with each.
 
 Each span is a *piece*. A `Read` takes pieces from the peer's `Server`: on RDMA by one-sided reads,
-and on TCP by asking for them as tagged messages. UCX could emulate reads on TCP, but then the
-holder aborts when a reader dies. `Send` and `Receive` are for daemons of release 0.1.
+and on TCP as a `Stream`. `Send` and `Receive` are for daemons of release 0.1.
 """
 
 import asyncio
-import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -16,7 +14,7 @@ from typing import Any, NamedTuple
 from . import ucp
 from .libucx import RequestParameters, UcxError, check
 from .memory import Memory, Span, end_of_region, region_at
-from .server import Ask, Source
+from .server import Source
 
 # A larger piece is read in parts, so that a slow link still shows progress.
 _LONGEST_READ = 8 << 20
@@ -54,6 +52,7 @@ class Transfer:
     spans: list[Span]
     operation: Read | Receive | Send
     landed: Callable[[int], None] | None = None  # told how many pieces are done, on UCX's thread
+    passing: Callable[[memoryview], None] | None = None  # shown all bytes in order, if a `Stream`
     error: asyncio.Future[str | None] = field(default_factory=_new_future)
     ended: asyncio.Future[None] = field(default_factory=_new_future)  # UCX has let go of the spans
     finished: int = 0  # pieces
@@ -70,24 +69,19 @@ class Transfer:
 class Running:
     """A transfer's requests. Only UCX's thread uses this."""
 
-    def __init__(
-        self, transfer: Transfer, worker: ucp.Worker, endpoint: ucp.Endpoint, *, is_rdma: bool
-    ) -> None:
+    def __init__(self, transfer: Transfer, worker: ucp.Worker, endpoint: ucp.Endpoint) -> None:
         self.transfer = transfer
-        self.progressed = time.monotonic()
+        self.started = time.monotonic()
+        self.progressed = 0.0
         self.posted: deque[Posted] = deque()
         self._worker = worker
         self._endpoint = endpoint
         self._bytes_in_flight = 0
-        self._next_ask: Ask | None = None
         # Each step of this iterator posts one request.
         self._posts: Iterator[Posted]
         match transfer.operation:
-            case Read(source) if is_rdma and source.regions:
-                self._posts = self._reads(source)
             case Read(source):
-                self._next_ask = Ask(source.id, tag=secrets.randbits(62), first=0, pieces=0)
-                self._posts = self._messages(worker.receive, self._next_ask.tag)
+                self._posts = self._reads(source)
             case Receive(tag):
                 self._posts = self._messages(worker.receive, tag)
             case Send(tag):
@@ -110,25 +104,13 @@ class Running:
             transfer.landed(transfer.finished)
         return not self.posted
 
-    def _is_within(self, share: float) -> bool:
-        has_bytes_left = self._bytes_in_flight < share * _BYTES_IN_FLIGHT
-        return has_bytes_left and len(self.posted) < share * _REQUESTS_IN_FLIGHT
-
     def _post(self) -> None:
-        """Fill the window once a quarter of it is free, so that one message asks for many."""
-        if not self._is_within(0.75):
-            return
-        count = 0
-        for posted in self._posts:
+        while self._bytes_in_flight < _BYTES_IN_FLIGHT and len(self.posted) < _REQUESTS_IN_FLIGHT:
+            posted = next(self._posts, None)
+            if not posted:
+                return
             self.posted.append(posted)
             self._bytes_in_flight += posted.nbytes
-            count += 1
-            if not self._is_within(1.0):
-                break
-        if self._next_ask and count:
-            ask = self._next_ask
-            self._endpoint.ask(ask._replace(pieces=count).pack())
-            self._next_ask = ask._replace(first=ask.first + count)
 
     def _reads(self, source: Source) -> Iterator[Posted]:
         """No read crosses the edge of a region, on either side."""

@@ -13,7 +13,7 @@ from .libucx import RequestParameters, check
 
 _WHOLE_TAG = (1 << 64) - 1
 _MAX_LANES = 64
-_ASK = 0  # the id of the one kind of active message
+_AnyBytes = ctypes.c_char * (1 << 40)  # ctypes would make a new type for each length
 
 Request = NewType("Request", int)
 """A pointer if it is positive, and otherwise the status of an operation that ended at once."""
@@ -71,9 +71,18 @@ class Asker:
         self._ucx = libucx.functions()
         self._handle = handle
 
-    def send(self, address: int, nbytes: int, tag: int, parameters: RequestParameters) -> bool:
+    def send(
+        self, kind: int, header: bytes, address: int, nbytes: int, memory: RequestParameters
+    ) -> bool:
         """Return whether the endpoint still works. Nothing tells when the message has gone."""
-        request = self._ucx.ucp_tag_send_nbx(self._handle, address, nbytes, tag, byref(parameters))
+        parameters = RequestParameters(
+            memory.field_mask | RequestParameters.HAS_FLAGS,
+            RequestParameters.EAGER_AND_COPY_HEADER,
+            memory_handle=memory.memory_handle,
+        )
+        request = self._ucx.ucp_am_send_nbx(
+            self._handle, kind, header, len(header), address, nbytes, byref(parameters)
+        )
         if request > 0:
             self._ucx.ucp_request_free(request)
         return bool(request >= 0)
@@ -93,20 +102,25 @@ class Worker:
         self.descriptor = descriptor.value
         self.address = self._read_address()
 
-    def answer_with(self, answer: Callable[[bytes, Asker], None]) -> None:
-        """`answer` gets what each `Endpoint.ask` sent, within `progress`."""
+    def on_message(
+        self, kind: int, take: Callable[[bytes, memoryview, Asker | None], None]
+    ) -> None:
+        """`take` gets each active message, within `progress`. A worker takes only one kind."""
 
         def handler(
-            _argument: int, header: int, length: int, _data: int, _nbytes: int, pointer: Any
+            _argument: int, header: int, length: int, data: int, nbytes: int, pointer: Any
         ) -> int:
             attributes = pointer.contents
-            if attributes.field_mask & libucx.MessageAttributes.HAS_REPLY_ENDPOINT:
-                answer(ctypes.string_at(header, length), Asker(attributes.reply_endpoint))
+            if attributes.field_mask & libucx.MessageAttributes.DATA_IS_YET_TO_COME:
+                return libucx.OK
+            has_asker = attributes.field_mask & libucx.MessageAttributes.HAS_REPLY_ENDPOINT
+            asker = Asker(attributes.reply_endpoint) if has_asker else None
+            take(ctypes.string_at(header, length), _view(data, nbytes), asker)
             return libucx.OK
 
         self._handler = libucx.MessageHandler(handler)
         mask = libucx.HandlerParameters.MASK
-        parameters = libucx.HandlerParameters(mask, id=_ASK, handler=self._handler)
+        parameters = libucx.HandlerParameters(mask, id=kind, handler=self._handler)
         check(self._ucx.ucp_worker_set_am_recv_handler(self.handle, byref(parameters)))
 
     def progress(self) -> bool:
@@ -183,14 +197,14 @@ class Endpoint:
         used = entries[: attributes.count]
         return sorted({f"{entry.transport.decode()}/{entry.device.decode()}" for entry in used})
 
-    def ask(self, question: bytes) -> None:
-        """Send a short active message."""
+    def ask(self, kind: int, question: bytes) -> None:
+        """Send an active message that is only a header."""
         check(self.status)
         parameters = RequestParameters(
             RequestParameters.HAS_FLAGS, RequestParameters.WANT_REPLY_AND_COPY_HEADER
         )
         send = self._ucx.ucp_am_send_nbx
-        request = send(self._handle, _ASK, question, len(question), None, 0, byref(parameters))
+        request = send(self._handle, kind, question, len(question), None, 0, byref(parameters))
         if request > 0:
             self._ucx.ucp_request_free(request)
         else:
@@ -230,3 +244,9 @@ class Endpoint:
     def _on_error(self, _argument: object, _endpoint: object, status: int) -> None:
         self.status = status
         self._worker.failed.append(self._address)
+
+
+def _view(address: int, nbytes: int) -> memoryview:
+    if not nbytes:
+        return memoryview(b"")
+    return memoryview(_AnyBytes.from_address(address)).cast("B")[:nbytes]

@@ -98,7 +98,7 @@ def rows(rounds):
     for name, key, target in [
         ("NIXL", "nixl", 1.0),
         ("Mooncake", "mooncake", 1.2),
-        ("raw TCP", "tcp", 0.9),
+        ("raw TCP", "tcp", 1.3),
     ]:
         yield Row("Pull, 2 MiB entries", "GB/s", samples["large"], name, samples[key], target)
     yield Row(

@@ -33,6 +33,16 @@ def test_c_equals_numpy(rows, streaming):
     assert oracle.any() or sum(row[2] for row in rows) < 8
 
 
+@pytest.mark.parametrize("module", [_copy, numpy_copy])
+@given(st.integers(0, 130), st.sampled_from([1, 63, 511, 512, 4097, 200_001]))
+def test_put_writes_exactly_its_bytes_and_nothing_outside(module, start, nbytes):
+    target = np.zeros(start + nbytes + 1, np.uint8)
+    module.put(target.data, start, SOURCE[:nbytes].data)
+    assert np.array_equal(target, np.pad(SOURCE[:nbytes], (start, 1)))
+    with pytest.raises(ValueError):
+        module.put(target.data, start + 2, SOURCE[:nbytes].data)
+
+
 @pytest.mark.parametrize(
     "row",
     [

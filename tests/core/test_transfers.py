@@ -3,13 +3,22 @@
 import asyncio
 import os
 import threading
+from itertools import pairwise
+from unittest import mock
 
 import pytest
 
 from kvd.cluster.transfers.encryption import Cipher, cut_into_batches
 from kvd.cluster.transfers.verifier import Verifier
 from kvd.config.errors import StartError
+from kvd.manager.sealer import checksums
 from kvd.transport import adapters, tuning
+from kvd.transport.frames import Frame
+from kvd.transport.libucx import UcxError
+from kvd.transport.memory import Memory
+from kvd.transport.server import Source
+from kvd.transport.stream import Stream
+from kvd.transport.transfer import Read, Transfer
 from kvd_client import TransferFailed
 
 MIB = 1 << 20
@@ -70,12 +79,60 @@ def test_checksums_are_computed_side_by_side_and_committed_in_order():
         committed.extend(checksums)
 
     async def transfer():
-        verifier = Verifier(spans, compute, commit)
+        verifier = Verifier(spans, [1] * 4, compute, commit)
         verifier.landed(4)
         await verifier.finish()
 
     asyncio.run(transfer())
     assert committed == [0, 1, 2, 3]
+
+
+def test_bytes_that_pass_are_summed_by_block_however_they_are_cut():
+    data = memoryview(os.urandom(100))
+    committed = []
+
+    async def transfer():
+        verifier = Verifier(
+            [(0, 90), (500, 510)], [3, 1], None, lambda _, sums: committed.extend(sums)
+        )
+        for start, end in pairwise([0, 7, 30, 89, 100]):
+            verifier.passing(data[start:end])
+        verifier.landed(2)
+        await verifier.finish()
+
+    asyncio.run(transfer())
+    assert committed == checksums(data, [0, 30, 60, 90], [30, 30, 30, 10])
+
+
+@pytest.mark.parametrize(
+    ("frames", "error"),
+    [
+        ([(0, 0, 6), (0, 6, 4), (1, 0, 10)], None),
+        ([(0, 0, 11)], "longer than its piece"),
+        ([(0, 0, 6), (0, 7, 3)], "out of order"),
+        ([(1, 0, 10)], "out of order"),
+        ([(0, 0, 10), (1, 0, 10), (2, 0, 1)], "out of order"),
+        ([(0, 0, 0), (0, 0, 10)], "grant has run out"),
+    ],
+)
+def test_stream_writes_only_within_its_pieces(frames, error):
+    view = memoryview(bytearray(40))
+
+    async def receive():
+        transfer = Transfer(b"worker", Memory(view), [(5, 15), (25, 35)], Read(Source(1)))
+        stream = Stream(transfer, 1, mock.Mock())
+        assert not stream.advance()
+        for piece, offset, nbytes in frames:
+            stream.take(Frame(stream.id, piece, offset), memoryview(b"\1" * nbytes))
+        return stream.advance()
+
+    if error:
+        with pytest.raises(UcxError, match=error):
+            asyncio.run(receive())
+    else:
+        assert asyncio.run(receive())
+        assert sum(view) == 20
+    assert not any([*view[:5], *view[15:25], *view[35:]])
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import psutil
 
 from kvd.config.settings import Settings
 from kvd.config.units import format_size
-from kvd.devices.host import COPIER
+from kvd.devices.copier import COPIER
 from kvd.devices.pool import HEADROOM, available_memory
 from kvd_client import KvdError, Unavailable, paths
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from kvd.cluster import messages
 from kvd.cluster.peer import Peer
 from kvd.rpc.tasks import spawn
-from kvd.transport.memory import Memory, Span
+from kvd.transport.memory import Memory
 from kvd.transport.server import Source
 from kvd.transport.transfer import Read, Receive, Transfer
 from kvd.transport.ucx import Ucx
@@ -22,6 +22,7 @@ from kvd_client.wire import Done, Refused
 
 from .encryption import Batch, Cipher, Staging, cut_into_batches
 from .threads import byte_threads
+from .verifier import Verifier
 
 _BATCHES_IN_FLIGHT = 8  # being encrypted, read or decrypted
 _RENEWALS = 4  # within the time that a grant lasts
@@ -37,7 +38,7 @@ class Receiver:
 class Reception:
     """One transfer. Make it just before sending the request, which takes its public fields."""
 
-    def __init__(self, receiver: Receiver, peer: Peer, memory: Memory, spans: list[Span]) -> None:
+    def __init__(self, receiver: Receiver, peer: Peer, memory: Memory, verifier: Verifier) -> None:
         self.worker = receiver.links.address
         self.tag = secrets.randbits(62)
         self.reads = peer.version >= messages.READS_VERSION
@@ -49,13 +50,13 @@ class Reception:
         self._peers_worker = peer.worker
         self._peers_key_share = peer.key_shares.theirs
         self._memory = memory
-        self._spans = spans
+        self._spans = verifier.spans
         self._finished = 0  # pieces
         self._decrypted: dict[int, Batch] = {}  # by number, while an earlier one is missing
         self._next_batch = 0
         self._granted_at = time.monotonic()  # the holder's timer cannot have begun earlier
         self._grant: messages.Grant | None = None
-        self._landed: Callable[[int], None] = lambda _count: None
+        self._verifier = verifier
         self._failed: Callable[[str], None] = lambda _error: None
 
     @property
@@ -68,15 +69,9 @@ class Reception:
         grant = self._grant
         return grant is not None and time.monotonic() > self._granted_at + grant.seconds
 
-    async def run(
-        self,
-        grant: messages.Grant | None,
-        landed: Callable[[int], None],
-        failed: Callable[[str], None],
-    ) -> None:
-        """`landed` hears how many pieces are there, on any thread. `failed` is called at once."""
+    async def run(self, grant: messages.Grant | None, failed: Callable[[str], None]) -> None:
+        """`failed` is called at once. Afterwards, the caller finishes the verifier."""
         self._grant = grant
-        self._landed = landed
         self._failed = failed
         if not self.reads:
             await self._transfer_pieces(Receive(self.tag))
@@ -106,7 +101,14 @@ class Reception:
             self._fail("unexpected reply")
 
     async def _transfer_pieces(self, operation: Read | Receive) -> None:
-        transfer = Transfer(self._peers_worker, self._memory, self._spans, operation, self._landed)
+        transfer = Transfer(
+            self._peers_worker,
+            self._memory,
+            self._spans,
+            operation,
+            landed=self._verifier.landed,
+            passing=self._verifier.passing,
+        )
         await self._see_through(transfer)
         self._finished = transfer.finished
 
@@ -148,7 +150,7 @@ class Reception:
         while self._next_batch in self._decrypted:
             self._finished = self._decrypted.pop(self._next_batch).pieces_after
             self._next_batch += 1
-        self._landed(self._finished)
+        self._verifier.landed(self._finished)
 
     async def _keep_renewing(self, grant: messages.Grant) -> None:
         while True:

@@ -1,5 +1,7 @@
 """Computes the checksums of a transfer's pieces on several threads, while later ones arrive.
 
+Bytes that pass through the CPU's cache on their way, as they do on TCP, are summed there instead.
+
 What must stay true: results are committed in order, on the event loop, and none after `finish`.
 """
 
@@ -9,8 +11,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from itertools import accumulate
+from itertools import accumulate, chain, repeat
 from typing import NamedTuple
+
+from xxhash import xxh3_64
 
 from kvd.transport.memory import Span
 
@@ -29,14 +33,46 @@ class _Batch(NamedTuple):
     checksums: Future[list[int]]
 
 
+class _InPassing:
+    """The checksums of the blocks that have passed whole."""
+
+    def __init__(self, spans: Sequence[Span], counts: Sequence[int]) -> None:
+        self.checksums: list[int] = []
+        self._sizes = chain.from_iterable(
+            repeat((end - start) // count, count)
+            for (start, end), count in zip(spans, counts, strict=True)
+        )
+        self._state = xxh3_64()
+        self._left = 0  # bytes of the current block
+
+    def add(self, data: memoryview) -> None:
+        while data:
+            self._left = self._left or next(self._sizes)
+            part = data[: self._left]
+            data = data[len(part) :]
+            self._state.update(part)
+            self._left -= len(part)
+            if not self._left:
+                self.checksums.append(self._state.intdigest())
+                self._state.reset()
+
+
 class Verifier:
     def __init__(
         self,
-        spans: Sequence[Span],
+        spans: list[Span],
+        counts: Sequence[int],
         compute: Callable[[slice], list[int]],
         commit: Callable[[slice, list[int]], None],
     ) -> None:
-        """Both functions get a slice of the pieces. `compute` is called on any thread."""
+        """Each piece has so many blocks of one size, and each block has a checksum.
+
+        Both functions get a slice of the pieces. `compute` is called on any thread.
+        """
+        self.spans = spans
+        self._blocks_before = [0, *accumulate(counts)]
+        self._in_passing = _InPassing(spans, counts)
+        self.passing = self._in_passing.add
         self._compute = compute
         self._commit = commit
         self._bytes_before = [0, *accumulate(end - start for start, end in spans)]
@@ -62,7 +98,7 @@ class Verifier:
                 return
             self._submitted = end
             self._next_batch_time = now + _LONGEST_WAIT
-            checksums = byte_threads().submit(self._compute, slice(start, end))
+            checksums = self._checksums_of(start, end)
             with self._lock:
                 self._batches.append(_Batch(end, checksums))
             checksums.add_done_callback(self._gather)
@@ -77,6 +113,14 @@ class Verifier:
         self._commit_queued()
         for batch in batches:
             batch.result()
+
+    def _checksums_of(self, start: int, end: int) -> Future[list[int]]:
+        summed = self._in_passing.checksums
+        if len(summed) < self._blocks_before[end]:
+            return byte_threads().submit(self._compute, slice(start, end))
+        known: Future[list[int]] = Future()
+        known.set_result(summed[self._blocks_before[start] : self._blocks_before[end]])
+        return known
 
     def _end_of_batch(self, start: int, landed: int) -> int:
         end = start + 1

@@ -89,7 +89,9 @@ class _Pull:
         self._delivery = delivery
         self._landings = [landing for slots in delivery.slots for landing in _cut(loan, slots)]
         self._spans = [landing.span for landing in self._landings]
-        self._reception = Reception(receiver, loan.peer, pool, self._spans)
+        self._counts = [landing.piece.count for landing in self._landings]
+        self._verifier = Verifier(self._spans, self._counts, self._checksums, self._commit)
+        self._reception = Reception(receiver, loan.peer, pool, self._verifier)
         self._expected: list[int] = []  # by block
         self._event_metadata: Sequence[bytes | None] = ()
         self._has_failed = False
@@ -114,10 +116,9 @@ class _Pull:
             self._fail(f"no answer for {patience:g} s")
             return
         reply = answer.result()
-        counts = [landing.piece.count for landing in self._landings]
         if not isinstance(reply, messages.Sending):
             self._fail(reply.message if isinstance(reply, Refused) else "unexpected reply")
-        elif [len(checksums) for checksums in reply.checksums] != counts:
+        elif [len(checksums) for checksums in reply.checksums] != self._counts:
             self._fail("the checksums do not match the request")
         else:
             await self._transfer(reply)
@@ -127,14 +128,13 @@ class _Pull:
         if len(reply.event_metadata) == len(self._expected):
             self._event_metadata = reply.event_metadata
         reception = self._reception
-        verifier = Verifier(self._spans, self._checksums, self._commit)
         start = time.monotonic()
-        await reception.run(reply.grant, verifier.landed, self._on_transfer_error)
+        await reception.run(reply.grant, self._on_transfer_error)
         reception.finish()
         if not reception.error:
             self._peer.transfer_ended(None)
         self._counters.timed("pull", reception.finished_bytes, start)
-        await verifier.finish()
+        await self._verifier.finish()
 
     def _on_transfer_error(self, error: str) -> None:
         self._fail(error)
