@@ -102,7 +102,7 @@ def daemon(run_dir: Path, pool_size: int, *flags: str) -> Iterator[Client]:
 
 
 @contextmanager
-def two_daemons(pool_size: int) -> Iterator[tuple[Client, Client]]:
+def two_daemons(pool_size: int, *more_flags: str) -> Iterator[tuple[Client, Client]]:
     """Start two daemons, of which the second has the first as its peer."""
     if not has_ucx():
         raise StartError(
@@ -110,7 +110,7 @@ def two_daemons(pool_size: int) -> Iterator[tuple[Client, Client]]:
         )
     with scratch() as directory:
         (directory / "secret").write_text(secrets.token_urlsafe())
-        flags = ("--listen=127.0.0.1:0", f"--secret-file={directory / 'secret'}")
+        flags = ("--listen=127.0.0.1:0", f"--secret-file={directory / 'secret'}", *more_flags)
         with daemon(directory / "a", pool_size, *flags) as holder:
             peer_flag = f"--peer={holder.status()['listen']}"
             with daemon(directory / "b", pool_size, *flags, peer_flag) as puller:

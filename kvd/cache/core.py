@@ -150,6 +150,24 @@ class BlockCache(Index):
             reason = MissReason.PIN_LIMIT if is_limited else MissReason.ABSENT
         return Match(tokens, pins, self.count_hit(runs), reason)
 
+    def match_whole(self, wants: Sequence[Want], found: Sequence[Ints]) -> Match | None:
+        """A shortcut of `match` for the usual hit: every block is ready, and pins have room."""
+        nbytes = 0
+        for want, entries in zip(wants, found, strict=True):
+            if np.count_nonzero(self.ready(entries)) < len(entries):
+                return None
+            nbytes += len(entries) * want.namespace.entry_bytes
+        if nbytes > self.pin_room:
+            return None
+        tokens = boundary.whole(wants)
+        runs = boundary.runs(wants, found, tokens)
+        pins = [self.pin(run) for run in runs]
+        self._order.tick()
+        for run in runs:
+            if len(run.entries):
+                self._order.hit(run.entries)
+        return Match(tokens, pins, 0, None)
+
     def count_hit(self, runs: Sequence[Run]) -> int:
         """Tell the eviction policy of a request. Return how many entries are not there yet."""
         self._order.tick()

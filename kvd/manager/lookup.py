@@ -64,6 +64,10 @@ class Lookup:
         if self._purges.cover(self._wants):
             return Hit(0, MissReason.ABSENT)
         found = self._find()
+        whole = self._cache.match_whole(self._wants, found)
+        if whole:
+            self._lease.pins = whole.pins
+            return Hit(whole.tokens)
         if not tiers:
             return self._pin(found)
         lacking = [self._cache.missing(entries) for entries in found]

@@ -19,6 +19,7 @@ from .report import Row, in_turns
 ENTRY = 64  # bytes, so that the copy counts for nothing
 SMALL = 100_000  # entries
 LARGE = 1_000_000
+BYTES_AN_ENTRY = 200
 SHORT = 512  # blocks in a prompt
 LONG = 8192
 BLOCKS = 4 * LONG  # a round
@@ -108,12 +109,8 @@ def rows(rounds):
             1.5,
         )
         for full, entries in [(small, SMALL), (large, LARGE)]:
-            budget = 150 + entries * 512 / 1e6
-            yield Row(
-                f"Memory beyond the pool: {entries:,} entries",
-                "MB",
-                [full.memory() / 1e6],
-                "the budget",
-                [budget],
-                1,
-            )
+            budget = 100 + entries * BYTES_AN_ENTRY / 1e6
+            work = f"Memory beyond the pool: {entries:,} entries"
+            yield Row(work, "MB", [full.memory() / 1e6], "the budget", [budget], 1)
+        each = (large.memory() - small.memory()) / (LARGE - SMALL)
+        yield Row("Memory for each further entry", "B", [each], "the budget", [BYTES_AN_ENTRY], 1)

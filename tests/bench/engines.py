@@ -5,6 +5,7 @@ import random
 import sys
 import time
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 from support.daemons import Daemons, free_port, until
@@ -129,8 +130,9 @@ def hits_and_misses(rounds):
 
 def hand_offs(rounds):
     with Daemons(show_logs=False) as daemons:
-        holder = daemons.member(pool="1GiB")
-        nodes = [holder, daemons.member(holder, pool="1GiB")]
+        port = free_port()
+        holder = daemons.member(port, pool="1GiB")
+        nodes = [holder, daemons.member(holder, port=port, pool="1GiB")]
         ours = start(daemons, [vllm_server.connector(each.run_dir) for each in nodes])
         nixl = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
         side = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"}
@@ -141,12 +143,12 @@ def hand_offs(rounds):
         )
         answered = {}
 
-        def first_token(servers, seeds):
+        def first_token(servers, seeds, **more_params):
             prompt = tokens(seed := next(seeds), 1000)
             asked = {
                 "prompt": prompt,
                 "max_tokens": 1,
-                "kv_transfer_params": {"do_remote_decode": True},
+                "kv_transfer_params": {"do_remote_decode": True, **more_params},
             }
             params = post(servers[0], "/v1/completions", **asked)["kv_transfer_params"]
             answer = servers[1].complete(prompt, 4, kv_transfer_params=params)
@@ -155,17 +157,13 @@ def hand_offs(rounds):
 
         samples = in_turns(
             rounds,
-            **{
-                name: partial(first_token, each, iter(range(1 << 30)))
-                for name, each in [("ours", ours), ("theirs", theirs)]
-            },
+            known=partial(first_token, ours, count(0, 2), kvd_decoder=f"127.0.0.1:{port}"),
+            beside_known=partial(first_token, theirs, count(0, 2)),
+            unknown=partial(first_token, ours, count(1, 2)),
+            beside_unknown=partial(first_token, theirs, count(1, 2)),
         )
-        assert nodes[1].counter("handoffs")["pulled"] == 1 + rounds
-        seconds = nodes[1].status()["histograms"]["handoff_seconds"][""]["sum"] / (1 + rounds)
-        print(
-            f"kvd: {1000 * seconds:.0f} ms from a ticket until its blocks are in the pool",
-            file=sys.stderr,
-        )
-    yield Row(
-        "vLLM, first token after a prefill", "ms", samples["ours"], "NIXL", samples["theirs"], 1.0
-    )
+        assert nodes[1].counter("handoffs")["pulled"] == 2 * (1 + rounds)
+        assert holder.counter("peer_requests")["prefilled"] >= 1 + rounds
+    for case in ("known", "unknown"):
+        work = f"vLLM, first token after a prefill, decoder {case}"
+        yield Row(work, "ms", samples[case], "NIXL", samples[f"beside_{case}"], 0.9)

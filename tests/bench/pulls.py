@@ -86,11 +86,13 @@ def rows(rounds):
             Blocks(each, *stack.enter_context(launch.two_daemons(POOL)))
             for each in (64 << 10, 4 << 10)
         )
+        encrypted = Blocks(64 << 10, *stack.enter_context(launch.two_daemons(POOL, "--encrypt")))
         far_end, plain = stack.enter_context(baselines.far_end(GIB)), baselines.pool_like(GIB)
         samples = in_turns(
             5 * rounds // 3,
             large=large.pull,
             small=small.pull,
+            encrypted=encrypted.pull,
             nixl=rival(stack, "NIXL", best["NIXL"]),
             mooncake=rival(stack, "Mooncake", best["Mooncake"]),
             tcp=lambda: GIB / far_end.tcp_seconds(plain) / 1e9,
@@ -104,3 +106,4 @@ def rows(rounds):
     yield Row(
         "Pull, 128 KiB entries", "GB/s", samples["small"], "2 MiB entries", samples["large"], 0.7
     )
+    yield Row("Pull, encrypted", "GB/s", samples["encrypted"], "unencrypted", samples["large"])
