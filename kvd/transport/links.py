@@ -5,6 +5,8 @@ What must stay true:
   endpoint and reports the failure at once, but its end only when every request has completed.
 - An endpoint with sends under way is never closed by force. With unsent data on TCP, UCX would go
   on to use memory that it has freed. Such a close waits until the peer wakes or its host is gone.
+- UCX keeps the TCP connection of a closed endpoint for as long as the peer lives, and never uses it
+  again. So a close also hangs up on the peer's `Server`.
 """
 
 import asyncio
@@ -15,6 +17,7 @@ from . import libucx, ucp
 from .adapters import is_rdma
 from .frames import FRAME, Frame
 from .libucx import UcxError
+from .ports import SocketAddress, hang_up
 from .progress import LONG_TRANSFER_BYTES, ProgressThread
 from .stream import Stream
 from .transfer import Read, Running, Send, Transfer
@@ -28,6 +31,7 @@ class _Link:
     endpoint: ucp.Endpoint
     transfers: list[Running | Stream] = field(default_factory=list)
     progressed: float = 0.0
+    ports: set[SocketAddress] = field(default_factory=set)  # of the peer's `Server`
 
 
 @dataclass(eq=False)
@@ -103,6 +107,8 @@ class Links(ProgressThread):
             self._report(transfer.ended, None)
             return
         link = self._mark_busy(worker)
+        if isinstance(transfer.operation, Read):
+            link.ports.update(transfer.operation.source.ports)
         match transfer.operation:
             case Read(source) if not (source.regions and is_rdma(self.lanes[worker])):
                 stream = Stream(transfer, source.id, link.endpoint)
@@ -149,10 +155,14 @@ class Links(ProgressThread):
             is_done = running.advance()
             link.progressed = max(link.progressed, running.progressed)
             if is_done:
-                link.transfers.remove(running)
-                self._forget(running)
-                self._report(running.transfer.error, None)
-                self._report(running.transfer.ended, None)
+                self._end(link, running, running.error if isinstance(running, Stream) else None)
+
+    def _end(self, link: _Link, running: Running | Stream, error: str | None) -> None:
+        """It has no requests left. A stream never has any, and so can fail alone."""
+        link.transfers.remove(running)
+        self._forget(running)
+        self._report(running.transfer.error, error)
+        self._report(running.transfer.ended, None)
 
     def _is_stalled(self, link: _Link) -> bool:
         """A send or receive that the far side has given up stalls alone, but may also just wait."""
@@ -171,18 +181,30 @@ class Links(ProgressThread):
             return
         self.lanes.pop(worker, None)
         self._busy.pop(worker, None)
-        transfers = [running.transfer for running in link.transfers]
-        requests = [request for running in link.transfers for request in self._forget(running)]
+        incoming: list[Transfer] = []
+        requests: list[ucp.Request] = []
+        for running in link.transfers:
+            transfer = running.transfer
+            self._report(transfer.error, why)
+            if isinstance(transfer.operation, Send):
+                # It only reads, and the peer compares checksums. An unmatched one never completes.
+                for request in self._forget(running):
+                    self._worker.free(request)
+                self._report(transfer.ended, None)
+            else:
+                incoming.append(transfer)
+                requests += self._forget(running)
         for request in requests:
             self._worker.cancel(request)
-        sends = [transfer for transfer in transfers if isinstance(transfer.operation, Send)]
-        requests.append(link.endpoint.close(force=not sends))
-        incoming = [transfer for transfer in transfers if transfer not in sends]
+        # UCX wants keys freed before their endpoint, and after their reads. Only the close can end
+        # a read, so with reads in flight they are freed last.
+        if not requests:
+            link.endpoint.free_keys()
+        has_sends = len(incoming) < len(link.transfers)
+        requests.append(link.endpoint.close(force=not has_sends))
         self._closed.append(_ClosedLink(link.endpoint, incoming, requests))
-        for transfer in transfers:
-            self._report(transfer.error, why)
-        for transfer in sends:  # They only read, and the peer compares checksums.
-            self._report(transfer.ended, None)
+        if link.ports:
+            hang_up(link.ports)
 
     def _forget(self, running: Running | Stream) -> list[ucp.Request]:
         """Return the requests that it still has."""

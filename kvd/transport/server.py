@@ -14,13 +14,15 @@ from kvd_client.wire import Id
 from . import ucp
 from .frames import ASK, FRAME, FRAME_BYTES, MOST_PIECES_IN_AN_ASK, Ask, Frame
 from .memory import Memory, Region, Span
+from .ports import SocketAddress
 from .progress import LONG_TRANSFER_BYTES, ProgressThread
 
 
 class Source(Struct, frozen=True):
-    """Pieces that a peer may read. The lists are empty if the holder has no RDMA."""
+    """Pieces that a peer may read. The last two lists are empty if the holder has no RDMA."""
 
     id: Id
+    ports: list[SocketAddress] = []  # on which the holder's UCX listens
     addresses: list[Id] = []  # by piece
     regions: list[Region] = []  # sorted by address
 
@@ -42,10 +44,11 @@ class Server(ProgressThread):
         self._exposed[source_id] = _Exposed(memory, spans, is_long)
         if is_long:
             self.long_transfers += 1
+        ports = [port.address for port in self._ports]
         if not self._context.has_rdma:
-            return Source(source_id)
+            return Source(source_id, ports)
         addresses = [memory.address + start for start, _ in spans]
-        return Source(source_id, addresses, memory.regions_of(spans))
+        return Source(source_id, ports, addresses, memory.regions_of(spans))
 
     def withdraw(self, source: Source) -> None:
         """This stops neither a one-sided read nor a message that is on its way."""

@@ -18,7 +18,6 @@ from kvd.devices.copier import put
 
 from . import ucp
 from .frames import ASK, MOST_PIECES_IN_AN_ASK, Ask, Frame
-from .libucx import UcxError
 from .transfer import Transfer
 
 _BYTES_IN_FLIGHT = 64 << 20
@@ -31,35 +30,35 @@ class Stream:
         self.id = secrets.randbits(63)
         self.transfer = transfer
         self.progressed = 0.0
+        self.error: str | None = None
         self._source = source
         self._endpoint = endpoint
         self._bytes_before = [0, *accumulate(end - start for start, end in transfer.spans)]
         self._asked = 0  # pieces
         self._reported = 0
         self._offset = 0  # within the first unfinished piece
-        self._error: str | None = None
 
     def take(self, frame: Frame, data: memoryview) -> None:
         """`data` is good only during this call."""
         transfer = self.transfer
-        if self._error:
+        if self.error:
             return
         expected = (transfer.finished, self._offset)
         if not data:
-            self._error = "the peer's grant has run out"
+            self.error = "the peer's grant has run out"
         elif (frame.piece, frame.offset) != expected or frame.piece >= self._asked:
-            self._error = "a frame came out of order"
+            self.error = "a frame came out of order"
         else:
             self._write(data)
 
     def advance(self) -> bool:
-        """Return whether all pieces are done, or raise UcxError."""
+        """Return whether it has ended, well or with an `error`. The endpoint may raise UcxError."""
         transfer = self.transfer
         if transfer.landed and transfer.finished > self._reported:
             self._reported = transfer.finished
             transfer.landed(transfer.finished)
-        if self._error:
-            raise UcxError(self._error)
+        if self.error:
+            return True
         if self._is_within(self._asked, 0.75):
             self._ask()
         return transfer.finished == len(transfer.spans)
@@ -69,7 +68,7 @@ class Stream:
         start, end = transfer.spans[transfer.finished]
         start += self._offset
         if start + len(data) > end:
-            self._error = "a frame is longer than its piece"
+            self.error = "a frame is longer than its piece"
             return
         if transfer.passing:
             transfer.passing(data)

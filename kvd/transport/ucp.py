@@ -146,7 +146,7 @@ class Worker:
             self._ucx.ucp_request_cancel(self.handle, request)
 
     def free(self, request: Request) -> int:
-        """Free a request that is done, and return its status."""
+        """Return its status. UCX keeps a request that is not done until it is."""
         if request <= 0:
             return request
         status: int = self._ucx.ucp_request_check_status(request)

@@ -8,13 +8,15 @@ from unittest import mock
 
 import pytest
 
+from kvd.cluster import messages
+from kvd.cluster.peer import KeyShares
 from kvd.cluster.transfers.encryption import Cipher, cut_into_batches
+from kvd.cluster.transfers.receiver import Receiver, Reception
 from kvd.cluster.transfers.verifier import Verifier
 from kvd.config.errors import StartError
 from kvd.manager.sealer import checksums
 from kvd.transport import adapters, tuning
 from kvd.transport.frames import Frame
-from kvd.transport.libucx import UcxError
 from kvd.transport.memory import Memory
 from kvd.transport.server import Source
 from kvd.transport.stream import Stream
@@ -61,6 +63,28 @@ def test_ciphertext_opens_only_unchanged_in_its_place_and_with_its_key(change):
         buffer = memoryview(buffer[116:].tobytes() + buffer[:116].tobytes())
     with pytest.raises(TransferFailed, match="altered"):
         Cipher(*key).decrypt(batch, memory, buffer)
+
+
+def test_peer_that_never_answers_leaves_buffers_for_the_others():
+    def peer():
+        silent = mock.Mock(version=messages.READS_VERSION, key_shares=KeyShares(b"a", b"b"))
+        silent.call.side_effect = lambda _request: asyncio.Future()
+        return silent
+
+    async def pull_from(*peers):
+        receiver = Receiver(mock.Mock(), 60, encrypt=True)
+        verifier = Verifier([(0, 100 * MIB)], [1], None, None)
+        receptions = [Reception(receiver, peer, None, verifier) for peer in peers]
+        grant = messages.Grant(1, 60, salt=b"salt")
+        pulls = [asyncio.create_task(reception.run(grant, None)) for reception in receptions]
+        for _ in range(10):
+            await asyncio.sleep(0)
+        assert not any(pull.done() for pull in pulls)
+
+    frozen = peer()
+    other = peer()
+    asyncio.run(pull_from(frozen, frozen, frozen, other))
+    assert frozen.call.call_count == other.call.call_count == 8
 
 
 def test_checksums_are_computed_side_by_side_and_committed_in_order():
@@ -124,13 +148,13 @@ def test_stream_writes_only_within_its_pieces(frames, error):
         assert not stream.advance()
         for piece, offset, nbytes in frames:
             stream.take(Frame(stream.id, piece, offset), memoryview(b"\1" * nbytes))
-        return stream.advance()
+        assert stream.advance()
+        return stream.error
 
     if error:
-        with pytest.raises(UcxError, match=error):
-            asyncio.run(receive())
+        assert error in asyncio.run(receive())
     else:
-        assert asyncio.run(receive())
+        assert asyncio.run(receive()) is None
         assert sum(view) == 20
     assert not any([*view[:5], *view[15:25], *view[35:]])
 

@@ -29,3 +29,4 @@ def test_no_daemon_dies_of_freezes_and_outages():
     report = json.loads(result.stdout)
     assert report["loads that failed"]
     assert not report["later pulls that failed"]
+    assert report["connections gained"] <= 0

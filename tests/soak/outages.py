@@ -13,6 +13,7 @@ import sys
 import time
 from collections import Counter
 
+import psutil
 from support.daemons import Daemons, until
 from support.ranks import Rank, prompt
 from support.released import Released
@@ -114,6 +115,11 @@ class Pair:
         assert (reader.pages == value).all(), "a load gave wrong bytes"
         return True
 
+    def count_connections(self):
+        processes = [psutil.Process(daemon.process.pid) for daemon in (self.holder, self.puller)]
+        sockets = [socket for process in processes for socket in process.net_connections()]
+        return sum(socket.status == psutil.CONN_ESTABLISHED for socket in sockets)
+
     def _is_settled(self):
         for daemon in (self.holder, self.puller):
             if daemon is self._released and daemon.process.poll() is not None:
@@ -134,11 +140,14 @@ def soak(faults, seed, released):
     outcomes = Counter()
     with Daemons(show_logs=False) as daemons:
         pair = Pair(daemons, released)
+        until(pair.pull, 300)
+        connections = pair.count_connections()
         for fault in order:
             outcome = until(lambda fault=fault: NAMES.get(pair.pull(fault)), 300)
             outcomes[outcome] += 1
             outcomes["later pulls that failed"] += pair.pull() is not True
         until(pair.pull, 300)
+        outcomes["connections gained"] = pair.count_connections() - connections
         outcomes["deaths of the released daemon"] = pair.released_deaths
     return {"faults": len(order), **outcomes}
 

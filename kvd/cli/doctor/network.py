@@ -33,6 +33,7 @@ def check(settings: Settings, status: Status) -> Iterator[Finding]:
     elif not status and settings.listen:
         yield from asyncio.run(_check_before_start(settings, settings.listen))
     else:
+        yield ok("memlock", "only RDMA would need it to cover the pool")
         yield ok("peers", "none, since the daemon does not listen")
 
 

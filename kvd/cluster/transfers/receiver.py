@@ -8,7 +8,9 @@ What must stay true:
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 from kvd.cluster import messages
 from kvd.cluster.peer import Peer
@@ -24,7 +26,9 @@ from .encryption import Batch, Cipher, Staging, cut_into_batches
 from .threads import byte_threads
 from .verifier import Verifier
 
-_BATCHES_IN_FLIGHT = 8  # being encrypted, read or decrypted
+# From one peer, being encrypted, read or decrypted. That is half of the staging buffers on either
+# side, so a daemon that freezes leaves the others some.
+_BATCHES_IN_FLIGHT = 8
 _RENEWALS = 4  # within the time that a grant lasts
 
 
@@ -33,6 +37,11 @@ class Receiver:
         self.links = ucx.links
         self.timeout = timeout
         self.staging = Staging() if encrypt else None
+        self._turns: WeakKeyDictionary[Peer, asyncio.Semaphore] = WeakKeyDictionary()
+
+    def turns_of(self, peer: Peer) -> asyncio.Semaphore:
+        """Each batch in flight from this peer holds one."""
+        return self._turns.setdefault(peer, asyncio.Semaphore(_BATCHES_IN_FLIGHT))
 
 
 class Reception:
@@ -92,7 +101,7 @@ class Reception:
     async def _read(self, grant: messages.Grant) -> None:
         if self._receiver.staging:
             cipher = Cipher(self.key_share, self._peers_key_share, grant.salt)
-            batches = cut_into_batches(self._spans)
+            batches = deque(cut_into_batches(self._spans))
             takers = [self._take_batches(grant, cipher, batches) for _ in range(_BATCHES_IN_FLIGHT)]
             await asyncio.gather(*takers)
         elif grant.source:
@@ -120,32 +129,34 @@ class Reception:
         await transfer.ended
 
     async def _take_batches(
-        self, grant: messages.Grant, cipher: Cipher, batches: Iterator[Batch]
+        self, grant: messages.Grant, cipher: Cipher, batches: deque[Batch]
     ) -> None:
-        try:
-            for batch in batches:
-                if self.error:
-                    return
-                await self._take_batch(grant, cipher, batch)
-        except TransferFailed as error:
-            self._fail(str(error))
-
-    async def _take_batch(self, grant: messages.Grant, cipher: Cipher, batch: Batch) -> None:
         staging = self._receiver.staging
         assert staging
+        while batches and not self.error:
+            async with self._receiver.turns_of(self._peer):
+                # With a buffer here first, the holder's is never taken only to wait.
+                offset = await staging.take()
+                try:
+                    if batches and not self.error:
+                        await self._take_batch(grant, cipher, batches.popleft(), staging, offset)
+                except TransferFailed as error:
+                    self._fail(str(error))
+                finally:
+                    staging.give_back(offset)
+
+    async def _take_batch(
+        self, grant: messages.Grant, cipher: Cipher, batch: Batch, staging: Staging, offset: int
+    ) -> None:
         read = Read(await self._have_encrypted(grant, batch))
-        offset = await staging.take()
-        try:
-            span = (offset, offset + batch.nbytes)
-            await self._see_through(Transfer(self._peers_worker, staging.memory, [span], read))
-            if self.error:
-                return
-            self._peer.call(messages.Keep(grant.id, batch.number))
-            await asyncio.get_running_loop().run_in_executor(
-                byte_threads(), cipher.decrypt, batch, self._memory.view, staging.view(offset)
-            )
-        finally:
-            staging.give_back(offset)
+        span = (offset, offset + batch.nbytes)
+        await self._see_through(Transfer(self._peers_worker, staging.memory, [span], read))
+        if self.error:
+            return
+        self._peer.call(messages.Keep(grant.id, batch.number))
+        await asyncio.get_running_loop().run_in_executor(
+            byte_threads(), cipher.decrypt, batch, self._memory.view, staging.view(offset)
+        )
         self._decrypted[batch.number] = batch
         while self._next_batch in self._decrypted:
             self._finished = self._decrypted.pop(self._next_batch).pieces_after
@@ -153,8 +164,9 @@ class Reception:
         self._verifier.landed(self._finished)
 
     async def _keep_renewing(self, grant: messages.Grant) -> None:
+        sent = self._granted_at  # The answer to a hand-off can take longer than the grant lasts.
         while True:
-            await asyncio.sleep(grant.seconds / _RENEWALS)
+            await asyncio.sleep(sent + grant.seconds / _RENEWALS - time.monotonic())
             sent = time.monotonic()
             reply = await asyncio.shield(self._peer.call(messages.Keep(grant.id)))
             if isinstance(reply, Done):
