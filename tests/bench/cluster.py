@@ -17,9 +17,8 @@ LAYOUT = Layout(layers=1, blocks=512, heads=1, head_bytes=256, block_tokens=16)
 
 def requests(nodes):
     counters = [node.status()["counters"] for node in nodes]
-    asked = sum(
-        each["peer_requests"][kind] for each in counters for kind in ("find", "pull", "release")
-    )
+    kinds = ("find", "pull", "keep", "finish", "release")
+    asked = sum(each["peer_requests"].get(kind, 0) for each in counters for kind in kinds)
     return asked + sum(each["directory_requests"]["read"] for each in counters)
 
 

@@ -23,12 +23,13 @@ def tokens(seed, count):
     return random.Random(seed).choices(range(100, 40_000), k=count)
 
 
-def start(daemons, transfers, variables=dict):
+def start(daemons, transfers, variables=dict, flags=()):
     servers = [
         daemons.enter_context(
             vllm_server.launch(
                 transfer,
                 daemons.directory / f"vllm{free_port()}.log",
+                *flags,
                 model=os.environ["MODEL"],
                 variables={"VLLM_SERVER_DEV_MODE": "1", "LMCACHE_TRACK_USAGE": "false"}
                 | variables(),
@@ -129,17 +130,28 @@ def hits_and_misses(rounds):
 
 
 def hand_offs(rounds):
+    samples = time_hand_offs(rounds, ["known", "unknown"])
+    for case in ("known", "unknown"):
+        work = f"vLLM, first token after a prefill, decoder {case}"
+        yield Row(work, "ms", samples[case], "NIXL", samples[f"beside_{case}"], 0.9)
+    samples = time_hand_offs(rounds, ["known"], [f"--max-num-batched-tokens={2 * BLOCK}"])
+    work = "vLLM, first token after a prefill in four chunks, decoder known"
+    yield Row(work, "ms", samples["known"], "NIXL", samples["beside_known"], 0.9)
+
+
+def time_hand_offs(rounds, cases, flags=()):
     with Daemons(show_logs=False) as daemons:
         port = free_port()
         holder = daemons.member(port, pool="1GiB")
         nodes = [holder, daemons.member(holder, port=port, pool="1GiB")]
-        ours = start(daemons, [vllm_server.connector(each.run_dir) for each in nodes])
+        ours = start(daemons, [vllm_server.connector(each.run_dir) for each in nodes], flags=flags)
         nixl = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
         side = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"}
         theirs = start(
             daemons,
             [nixl] * 2,
             lambda: UCX | side | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())},
+            flags,
         )
         answered = {}
 
@@ -155,15 +167,12 @@ def hand_offs(rounds):
             assert answered.setdefault(seed, answer.tokens) == answer.tokens
             return 1000 * answer.first_token_seconds
 
-        samples = in_turns(
-            rounds,
-            known=partial(first_token, ours, count(0, 2), kvd_decoder=f"127.0.0.1:{port}"),
-            beside_known=partial(first_token, theirs, count(0, 2)),
-            unknown=partial(first_token, ours, count(1, 2)),
-            beside_unknown=partial(first_token, theirs, count(1, 2)),
-        )
-        assert nodes[1].counter("handoffs")["pulled"] == 2 * (1 + rounds)
+        contenders = {}
+        for number, case in enumerate(cases):
+            params = {"kvd_decoder": f"127.0.0.1:{port}"} if case == "known" else {}
+            contenders[case] = partial(first_token, ours, count(number, 2), **params)
+            contenders[f"beside_{case}"] = partial(first_token, theirs, count(number, 2))
+        samples = in_turns(rounds, **contenders)
+        assert nodes[1].counter("handoffs")["pulled"] == len(cases) * (1 + rounds)
         assert holder.counter("peer_requests")["prefilled"] >= 1 + rounds
-    for case in ("known", "unknown"):
-        work = f"vLLM, first token after a prefill, decoder {case}"
-        yield Row(work, "ms", samples[case], "NIXL", samples[f"beside_{case}"], 0.9)
+    return samples
