@@ -62,7 +62,8 @@ class Index(CacheView):
         starts = table.offset[has_slot]
         ends = starts + table.size[has_slot]
         self.slabs.check_integrity(list(map(Span, starts.tolist(), ends.tolist())))
-        listed = self.all_entries().tolist()
+        listed = table.by_key.rows()
+        assert sorted(listed) == self.all_entries().tolist()
         assert self.counts() == Counter(self.namespaces(self.all_entries()))
         for keys in self.keys(self.all_entries()):
             assert (self.find(keys.namespace, keys.hashes) == keys.entries).all()

@@ -40,6 +40,10 @@ class NativeKeyTable:
         self._count -= len(rows)
         _table.remove(self._state(), np.ascontiguousarray(rows))
 
+    def rows(self) -> list[int]:
+        rows: list[int] = self._slots[self._slots != 0].tolist()
+        return rows
+
     def digests(self, rows: Ints) -> Ints:
         digests = np.empty(len(rows), np.int64)
         _table.digest(self._state(), np.ascontiguousarray(rows), digests)

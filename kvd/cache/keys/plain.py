@@ -26,6 +26,9 @@ class PlainKeyTable:
         for key in self._keys_of(rows):
             del self._rows[key]
 
+    def rows(self) -> list[int]:
+        return list(self._rows.values())
+
     def digests(self, rows: Ints) -> Ints:
         digests = [xxh3_64_intdigest(block_hash) >> 1 for block_hash in self._keys.hashes(rows)]
         return np.array(digests, np.int64)

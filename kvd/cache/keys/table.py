@@ -20,6 +20,9 @@ class KeyTable(Protocol):
     def remove(self, rows: Ints) -> None:
         """The rows are in the table, and still have their keys."""
 
+    def rows(self) -> list[int]:
+        """All that are in the table, in no order."""
+
     def digests(self, rows: Ints) -> Ints:
         """63 bits that follow from each row's block hash, alike in every run."""
 
