@@ -107,17 +107,19 @@ class Links(ProgressThread):
             self._report(transfer.ended, None)
             return
         link = self._mark_busy(worker)
-        if isinstance(transfer.operation, Read):
-            link.ports.update(transfer.operation.source.ports)
-        match transfer.operation:
-            case Read(source) if not (source.regions and is_rdma(self.lanes[worker])):
-                stream = Stream(transfer, source.id, link.endpoint)
-                self._streams[stream.id] = stream
-                link.transfers.append(stream)
-            case _:
-                link.transfers.append(Running(transfer, self._worker, link.endpoint))
+        link.transfers.append(self._begin(transfer, link))
         if transfer.unfinished_bytes > LONG_TRANSFER_BYTES:
             self._long.add(transfer)
+
+    def _begin(self, transfer: Transfer, link: _Link) -> Running | Stream:
+        if isinstance(transfer.operation, Read):
+            source = transfer.operation.source
+            link.ports.update(source.ports)
+            if not (source.regions and is_rdma(self.lanes[transfer.worker])):
+                stream = Stream(transfer, source.id, link.endpoint)
+                self._streams[stream.id] = stream
+                return stream
+        return Running(transfer, self._worker, link.endpoint)
 
     def _mark_busy(self, worker: bytes) -> _Link:
         link = self._links[worker]

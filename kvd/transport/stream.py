@@ -18,9 +18,7 @@ from kvd.devices.copier import put
 
 from . import ucp
 from .frames import ASK, MOST_PIECES_IN_AN_ASK, Ask, Frame
-from .transfer import Transfer
-
-_BYTES_IN_FLIGHT = 64 << 20
+from .transfer import BYTES_IN_FLIGHT, Transfer
 
 
 class Stream:
@@ -83,7 +81,7 @@ class Stream:
         """Whether there is more to ask for, and less than this share of the window in flight."""
         finished = self.transfer.finished
         nbytes = self._bytes_before[asked] - self._bytes_before[finished]
-        has_room = nbytes < share * _BYTES_IN_FLIGHT
+        has_room = nbytes < share * BYTES_IN_FLIGHT
         has_room &= asked - finished < share * MOST_PIECES_IN_AN_ASK
         return has_room and asked < len(self.transfer.spans)
 

@@ -19,7 +19,7 @@ from .server import Source
 # A larger piece is read in parts, so that a slow link still shows progress.
 _LONGEST_READ = 8 << 20
 # On a link of 400 Gb/s, this lasts longer than a wait for the GIL.
-_BYTES_IN_FLIGHT = 64 << 20
+BYTES_IN_FLIGHT = 64 << 20
 _REQUESTS_IN_FLIGHT = 256
 
 
@@ -105,7 +105,7 @@ class Running:
         return not self.posted
 
     def _post(self) -> None:
-        while self._bytes_in_flight < _BYTES_IN_FLIGHT and len(self.posted) < _REQUESTS_IN_FLIGHT:
+        while self._bytes_in_flight < BYTES_IN_FLIGHT and len(self.posted) < _REQUESTS_IN_FLIGHT:
             posted = next(self._posts, None)
             if not posted:
                 return

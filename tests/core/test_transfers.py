@@ -41,7 +41,7 @@ def test_pieces_survive_encryption_and_count_as_done_only_when_whole():
     assert [batch.pieces_after for batch in batches] == [1, 1, 3]
     for batch in batches:
         buffer = encrypted(source, batch)
-        start, _ = batch.frames[0]
+        start, _ = batch.parts[0]
         assert source[start : start + 32].tobytes() not in buffer.tobytes()
         Cipher(*KEY).decrypt(batch, target, buffer)
     for start, end in SPANS:
@@ -184,6 +184,7 @@ def test_rdma_is_told_by_the_transport_and_not_by_the_device():
     assert adapters.is_rdma("rc_mlx5/mlx5_0:1,tcp/eth0")
     assert adapters.is_rdma("srd/efa:1")
     assert not adapters.is_rdma("tcp/rc0")
+    assert not adapters.is_rdma("unknown")
     assert not adapters.is_rdma("ud_verbs/mlx5_0:1,tcp/eth0")
 
 

@@ -3,9 +3,9 @@
 In the greeting, which CURVE authenticates and encrypts, each end of a control connection gives a
 random *key share*. HKDF makes the key of each grant from the two shares and the grant's own salt.
 
-The pieces are cut into *frames*, each of which is one AEAD message. A *batch* is as many frames as
-fit into one staging buffer. Both ends cut alike, so only a batch's number travels. A frame's nonce
-is its batch's number and its place in the batch, so a frame decrypts nowhere else.
+The pieces are cut into *parts*, each of which is one AEAD message. A *batch* is as many parts as
+fit into one staging buffer. Both ends cut alike, so only a batch's number travels. A part's nonce
+is its batch's number and its place in the batch, so a part decrypts nowhere else.
 
 What must stay true: a batch of a grant is encrypted only once, so that no nonce is used twice.
 """
@@ -55,30 +55,30 @@ class HolderShares:
 
 class Batch(NamedTuple):
     number: int
-    frames: list[Span]
+    parts: list[Span]
     pieces_after: int  # how many are complete with this batch
 
     @property
     def nbytes(self) -> int:
-        return sum(end - start + _TAG_BYTES for start, end in self.frames)
+        return sum(end - start + _TAG_BYTES for start, end in self.parts)
 
 
 def cut_into_batches(spans: Sequence[Span]) -> Iterator[Batch]:
     number = 0
-    frames: list[Span] = []
+    parts: list[Span] = []
     room = _BUFFER_BYTES
     for piece, (start, end) in enumerate(spans):
         while start < end:
             if room <= _TAG_BYTES:
-                yield Batch(number, frames, piece)
+                yield Batch(number, parts, piece)
                 number += 1
-                frames = []
+                parts = []
                 room = _BUFFER_BYTES
             nbytes = min(end - start, room - _TAG_BYTES)
-            frames.append((start, start + nbytes))
+            parts.append((start, start + nbytes))
             start += nbytes
             room -= nbytes + _TAG_BYTES
-    yield Batch(number, frames, len(spans))
+    yield Batch(number, parts, len(spans))
 
 
 class Cipher:
@@ -93,25 +93,25 @@ class Cipher:
         self._aead = AESGCM(derivation.derive(callers_share + holders_share))
 
     def encrypt(self, batch: Batch, memory: memoryview, buffer: memoryview) -> None:
-        for nonce, plain, sealed in _frames(batch, memory, buffer):
+        for nonce, plain, sealed in _parts(batch, memory, buffer):
             self._aead.encrypt_into(nonce, plain, None, sealed)
 
     def decrypt(self, batch: Batch, memory: memoryview, buffer: memoryview) -> None:
         from cryptography.exceptions import InvalidTag
 
         try:
-            for nonce, plain, sealed in _frames(batch, memory, buffer):
+            for nonce, plain, sealed in _parts(batch, memory, buffer):
                 self._aead.decrypt_into(nonce, sealed, None, plain)
         except InvalidTag:
             raise TransferFailed("the blocks were altered on their way") from None
 
 
-def _frames(
+def _parts(
     batch: Batch, memory: memoryview, buffer: memoryview
 ) -> Iterator[tuple[bytes, memoryview, memoryview]]:
-    """Each frame's nonce, plaintext and ciphertext."""
+    """Each part's nonce, plaintext and ciphertext."""
     position = 0
-    for place, (start, end) in enumerate(batch.frames):
+    for place, (start, end) in enumerate(batch.parts):
         nonce = batch.number.to_bytes(8) + place.to_bytes(4)
         nbytes = end - start + _TAG_BYTES
         yield nonce, memory[start:end], buffer[position : position + nbytes]
