@@ -113,7 +113,7 @@ class Cluster:
             )
         self._listener.open(self._us.secrets[0])
         self._identities.changed = self._introduce_to_all
-        self._port_watch = spawn("UCX port", self._keep_ucx_listening())
+        self._port_watch = spawn("UCX port", self._keep_ucx_usable())
         await poll_until(self._has_made_contact, _FIRST_CONTACT)
 
     def reload(self, secrets: list[Secret], *, new_epoch: bool) -> None:
@@ -217,20 +217,19 @@ class Cluster:
         if self.directory:
             self.directory.refresh()
 
-    async def _keep_ucx_listening(self) -> None:
-        """UCX closes its TCP port for good when it cannot accept a connection."""
+    async def _keep_ucx_usable(self) -> None:
         while True:
             await asyncio.sleep(_BETWEEN_PORT_CHECKS)
             for thread in self.ucx.threads:
-                if not thread.is_listening and not descriptors.are_low():
+                if not thread.is_usable and not descriptors.are_low():
                     await self._replace_worker(thread)
 
     async def _replace_worker(self, thread: ProgressThread) -> None:
         error = await asyncio.shield(thread.replace_worker())
         if error:
-            log.error("UCX has closed its port, and cannot open another (%s)", error)
+            log.error("a UCX worker has stopped working, and no other can be made (%s)", error)
             return
-        log.warning("UCX closed its port, likely for want of descriptors; it has a new one")
+        log.warning("a UCX worker stopped working, likely for want of descriptors; it was replaced")
         self._listener.open(self._us.secrets[0])  # callers learn it from their next hello
 
     def _introduce(self, peer: Peer) -> None:

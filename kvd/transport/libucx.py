@@ -29,6 +29,7 @@ from kvd.config.errors import StartError
 API_VERSION = (1, 19)
 OK = 0
 IN_PROGRESS = 1
+CANCELED = -16
 
 ErrorHandler = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int8)
 

@@ -135,6 +135,10 @@ class Links(ProgressThread):
             try:
                 self._advance_link(link)
             except UcxError as error:
+                # UCX cancels a request on a sound endpoint when it has no protocol for it. It
+                # chooses protocols only once, and finds none if it has no descriptor just then.
+                is_canceled = str(error) == libucx.describe(libucx.CANCELED)
+                self._is_spoilt |= is_canceled and link.endpoint.status == libucx.OK
                 self._fail(worker, f"UCX: {error}")
             else:
                 if not link.transfers:

@@ -42,8 +42,9 @@ class ProgressThread:
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     @property
-    def is_listening(self) -> bool:
-        return all(port.is_open for port in self._ports)
+    def is_usable(self) -> bool:
+        """A moment with no free descriptor can spoil a worker for good, or close its port."""
+        return not self._is_spoilt and all(port.is_open for port in self._ports)
 
     def start(self) -> None:
         self._thread.start()
@@ -77,6 +78,7 @@ class ProgressThread:
     def _open_worker(self) -> None:
         before = listening_sockets()
         self._worker = ucp.Worker(self._context)
+        self._is_spoilt = False
         self._ports = listening_sockets() - before
         self._poller = select.poll()
         self._poller.register(self._wake, select.POLLIN)

@@ -121,6 +121,27 @@ def test_idle_http_connections_keep_neither_clients_nor_probes_out(daemon, rank)
         assert rank(daemon).store(prompt("a", 5)).stored == 5
 
 
+def pulls(writer, reader):
+    hashes = prompt(os.urandom(8), 5)
+    writer.store(hashes)
+    with suppress(TransferFailed):
+        return reader.fetch(hashes) == 5
+    return False
+
+
+@pytest.mark.parametrize("short", ["holder", "puller"])
+def test_pulls_work_after_a_shortage_of_descriptors_in_the_first(daemons, rank, short):
+    holder = daemons.member(flags=["--peer-timeout=1s"])
+    puller = daemons.member(holder, flags=["--peer-timeout=1s"])
+    writer = rank(holder)
+    reader = rank(puller)
+    writer.store(prompt("before", 1))
+    reader.store(prompt("before", 1))
+    with descriptor_limit(holder if short == "holder" else puller, 3):
+        assert not pulls(writer, reader)
+    until(lambda: pulls(writer, reader))
+
+
 def test_ucx_listens_again_after_a_shortage_of_descriptors(daemons, rank):
     port = free_port()
     holder = daemons.member(port, flags=["--peer-timeout=1s"])
@@ -134,13 +155,6 @@ def test_ucx_listens_again_after_a_shortage_of_descriptors(daemons, rank):
         listening = {c.laddr.port for c in process.net_connections() if c.status == "LISTEN"}
         return listening - {port, http_port}
 
-    def pulls():
-        hashes = prompt(os.urandom(8), 5)
-        writer.store(hashes)
-        with suppress(TransferFailed):
-            return reader.fetch(hashes) == 5
-        return False
-
     ports = ucx_ports()
     assert len(ports) == 2
     until(lambda: holder.peer_states() == ["up"])
@@ -150,7 +164,7 @@ def test_ucx_listens_again_after_a_shortage_of_descriptors(daemons, rank):
                 socket.create_connection(("127.0.0.1", ucx_port)).close()
         until(lambda: not ucx_ports())
     until(lambda: len(ucx_ports()) == 2)
-    until(pulls)
+    until(lambda: pulls(writer, reader))
     reader.store(prompt("back", 5))
     until(lambda: writer.peek(prompt("back", 5)) == 5)
     assert writer.fetch(prompt("back", 5)) == 5
