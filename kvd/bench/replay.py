@@ -3,21 +3,32 @@
 import heapq
 import json
 import math
+import random
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
+import numpy as np
 from rich.console import Console
 from rich.table import Table
 
 from kvd.cache.core import BlockCache
+from kvd.cache.entries import Run
 from kvd.cache.eviction import DEFAULT_POLICY, POLICIES
 from kvd.config.errors import StartError
 from kvd_client.layout import Namespace, Segment
 from kvd_client.wire import Want
 
-Trace = Sequence[list[bytes]]
+
+class Request(NamedTuple):
+    keys: list[bytes]
+    output_tokens: int | None = None
+    ending: int | None = None  # stands for the way in which the output ended
+
+
+Trace = Sequence[Request]
 
 _NAMESPACE = Namespace("trace", (Segment(1, 1, 1),), 1)
 _DEFAULT_CAPACITIES = 6
@@ -26,6 +37,8 @@ _DEFAULT_CAPACITIES = 6
 class _Line(msgspec.Struct):
     input_length: int
     hash_ids: list[int | str]
+    output_length: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    stop: int | str | None = None
 
 
 class _Victim(NamedTuple):
@@ -36,14 +49,19 @@ class _Victim(NamedTuple):
     key: bytes
 
 
-def run(path: Path, capacities: list[int] | None, block_tokens: int, *, as_json: bool) -> None:
+def run(
+    path: Path, capacities: list[int] | None, block_tokens: int, *, as_json: bool, nodes: int = 1
+) -> None:
     trace = read(path, block_tokens)
-    total = sum(map(len, trace))
+    total = sum(len(request.keys) for request in trace)
     if not total:
         raise StartError(f"{path} has no full block of {block_tokens} tokens; check --block-tokens")
-    distinct = len({key for keys in trace for key in keys})
+    distinct = len({key for request in trace for key in request.keys})
     capacities = capacities or _default_capacities(distinct)
-    rows = [{"capacity": capacity} | _hit_rates(trace, capacity, total) for capacity in capacities]
+    rows = [
+        {"capacity": capacity} | _hit_rates(trace, capacity, nodes, total)
+        for capacity in capacities
+    ]
     if as_json:
         report = {
             "requests": len(trace),
@@ -56,6 +74,10 @@ def run(path: Path, capacities: list[int] | None, block_tokens: int, *, as_json:
     print(
         f"{len(trace)} requests, {total} full blocks of {block_tokens} tokens, {distinct} distinct."
     )
+    if nodes > 1:
+        print(
+            f"Each request goes to one of {nodes} nodes at random. A capacity is that of one node."
+        )
     print("Share of blocks served as a leading run:")
     Console().print(_table(rows))
 
@@ -73,7 +95,7 @@ def read(path: Path, block_tokens: int) -> Trace:
         if not text.strip():
             continue
         try:
-            trace.append(_full_blocks(text, block_tokens))
+            trace.append(_request(text, block_tokens))
         except (ValueError, msgspec.DecodeError) as error:
             raise StartError(
                 f"{path}, line {number}: {error}. "
@@ -82,16 +104,38 @@ def read(path: Path, block_tokens: int) -> Trace:
     return trace
 
 
-def hits(trace: Trace, cache: BlockCache) -> int:
-    """Count the blocks that hit. Each request looks its blocks up, and stores the rest."""
+def hits(trace: Trace, *nodes: BlockCache) -> int:
+    """Count the blocks that hit, on a node drawn at random or on the peer that has most."""
+    routing = random.Random(0)
     total = 0
-    for keys in trace:
-        match = cache.match([Want(_NAMESPACE, keys)], [cache.find(_NAMESPACE, keys)])
+    for keys, output_tokens, ending in trace:
+        cache = routing.choice(nodes)
+        wants = [Want(_NAMESPACE, keys)]
+        match = cache.match(wants, [cache.find(_NAMESPACE, keys)])
         match.pins[0].release()
+        peers = [node for node in nodes if node is not cache]
+        total += match.tokens + _pull(peers, keys[match.tokens :])
         reservation = cache.begin_store(_NAMESPACE, keys, parent=None, cells=1)
         cache.end_store(reservation, cells=1, written=True)
-        total += match.tokens
+        if output_tokens is not None:
+            cache.finish_request(wants, output_tokens, ending)
     return total
+
+
+def _pull(peers: Sequence[BlockCache], keys: list[bytes]) -> int:
+    """Return how many of the leading keys a peer has lent."""
+
+    def offer(peer: BlockCache) -> Run:
+        entries = peer.find(_NAMESPACE, keys)
+        return Run(_NAMESPACE, 0, entries[np.logical_and.accumulate(peer.ready(entries))])
+
+    if not peers:
+        return 0
+    holder = max(peers, key=lambda peer: len(offer(peer).entries))
+    run = offer(holder)
+    holder.hold(run).release()
+    holder.note_copy_at_peer(run.entries)
+    return len(run.entries)
 
 
 def optimum(trace: Trace, capacity: int) -> int:
@@ -99,7 +143,8 @@ def optimum(trace: Trace, capacity: int) -> int:
     total = 0
     cached: dict[bytes, int] = {}  # the next use of each block
     victims: list[_Victim] = []  # a heap, which also has outdated items
-    for keys, next_uses in zip(trace, _next_uses(trace), strict=True):
+    for request, next_uses in zip(trace, _next_uses(trace), strict=True):
+        keys = request.keys
         total += next((depth for depth, key in enumerate(keys) if key not in cached), len(keys))
         for depth, (key, next_use) in enumerate(zip(keys, next_uses, strict=True)):
             cached[key] = next_use
@@ -117,19 +162,20 @@ def _next_uses(trace: Trace) -> list[list[int]]:
     upcoming: dict[bytes, int] = {}
     next_uses = []
     for number in reversed(range(len(trace))):
-        next_uses.append([upcoming.get(key, never) for key in trace[number]])
-        upcoming.update(dict.fromkeys(trace[number], number))
+        next_uses.append([upcoming.get(key, never) for key in trace[number].keys])
+        upcoming.update(dict.fromkeys(trace[number].keys, number))
     next_uses.reverse()
     return next_uses
 
 
-def _full_blocks(text: str, block_tokens: int) -> list[bytes]:
+def _request(text: str, block_tokens: int) -> Request:
     line = msgspec.json.decode(text, type=_Line)
     count = max(0, line.input_length) // block_tokens
     keys = [str(hash_id).encode() for hash_id in line.hash_ids[:count]]
     if len(set(keys)) < len(keys):
         raise ValueError("a request repeats an id, but each must stand for a whole prefix")
-    return keys
+    ending = None if line.stop is None else zlib.crc32(str(line.stop).encode())
+    return Request(keys, line.output_length, ending)
 
 
 def _default_capacities(distinct: int) -> list[int]:
@@ -139,9 +185,12 @@ def _default_capacities(distinct: int) -> list[int]:
     return sorted({max(1, largest // 2**halvings) for halvings in range(_DEFAULT_CAPACITIES)})
 
 
-def _hit_rates(trace: Trace, capacity: int, total: int) -> dict[str, float]:
-    rates = {name: hits(trace, BlockCache([(0, capacity)], name)) / total for name in POLICIES}
-    rates["optimum"] = optimum(trace, capacity) / total
+def _hit_rates(trace: Trace, capacity: int, nodes: int, total: int) -> dict[str, float]:
+    rates = {}
+    for name in POLICIES:
+        caches = [BlockCache([(0, capacity)], name) for _ in range(nodes)]
+        rates[name] = hits(trace, *caches) / total
+    rates["optimum"] = optimum(trace, nodes * capacity) / total
     return rates
 
 

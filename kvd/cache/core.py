@@ -179,6 +179,24 @@ class BlockCache(Index):
                 self._order.hit(ready)
         return not_ready
 
+    def finish_request(self, wants: Sequence[Want], output_tokens: int, ending: int | None) -> None:
+        """Tell the eviction policy how the request that has these blocks has ended."""
+        found = [
+            self.find(want.namespace, want.hashes)[boundary.handed_off(want)] for want in wants
+        ]
+        entries = np.concatenate(found)
+        entries = entries[entries != ABSENT]
+        if len(entries):
+            self._order.finished(entries, output_tokens, ending)
+            self._touch(entries)
+
+    def note_copy_at_peer(self, entries: Ints) -> None:
+        """A peer has pulled these entries. So it also has the prefix that leads to them."""
+        entries = entries[self.ready(entries)]
+        if len(entries):
+            ancestors = self._unshared_ancestors(entries.item(0))
+            self._order.copied_to_peer(np.concatenate([ancestors, entries]))
+
     def demote(self, entries: Ints) -> None:
         """Evict these first, in the order given, unless they are used again."""
         self._order.demote(entries)

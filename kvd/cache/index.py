@@ -31,6 +31,7 @@ from .view import CacheView
 # in vain, one is emptied outright: otherwise a new model could flush most of a scattered pool.
 _PATIENCE_SLABS = 4
 _LOOK_AHEAD = 64  # entries of the order that are examined at once
+_MOST_ANCESTORS = 1 << 13  # Following that many links holds the event loop for some milliseconds.
 
 
 class Index(CacheView):
@@ -164,6 +165,18 @@ class Index(CacheView):
     def _link(self, new_entries: Ints, parents: Ints) -> None:
         self._table.parent[new_entries] = parents
         self._table.children[parents[parents != ABSENT]] += 1
+
+    def _unshared_ancestors(self, entry: int) -> Ints:
+        """The nearest entries that lead to this one and to no other, from the head on."""
+        table = self._table
+        ancestors: list[int] = []
+        parent = table.parent_of(entry)
+        while parent != ABSENT and table.children.item(parent) == 1:
+            ancestors.append(parent)
+            if len(ancestors) == _MOST_ANCESTORS:
+                break
+            parent = table.parent_of(parent)
+        return np.array(ancestors[::-1], np.int64)
 
     def _unlist(self, entries: Ints) -> None:
         """Take the entries out of the index and the order. They keep their rows and slots."""

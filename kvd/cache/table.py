@@ -45,7 +45,7 @@ class Table:
         # What eviction goes by
         self.used = np.zeros(1, np.int64)  # the last use, on a clock that counts uses
         self.used_at = np.zeros(1, np.int64)  # the same, on a clock that counts lookups
-        self.kind = np.zeros(1, np.int8)  # how often its key has come back
+        self.kind = np.zeros(1, np.uint8)  # see eviction/kinds.py
 
         self._free_rows = np.zeros(1, np.int32)  # a stack
         self._free_count = 0

@@ -129,6 +129,12 @@ def _add_replay(commands: _Commands) -> None:
         default=512,
         help="number of tokens that each hash id stands for (default: 512)",
     )
+    parser.add_argument(
+        "--nodes",
+        type=_count,
+        default=1,
+        help="route requests at random to this many nodes that pull from each other (default: 1)",
+    )
     _add_json_flag(parser)
     parser.set_defaults(run=_replay)
 
@@ -266,7 +272,13 @@ def _purge(arguments: argparse.Namespace) -> None:
 def _replay(arguments: argparse.Namespace) -> None:
     from kvd.bench.replay import run
 
-    run(arguments.trace, arguments.capacity, arguments.block_tokens, as_json=arguments.json)
+    run(
+        arguments.trace,
+        arguments.capacity,
+        arguments.block_tokens,
+        as_json=arguments.json,
+        nodes=arguments.nodes,
+    )
 
 
 def _demo(arguments: argparse.Namespace) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, TypeVar, cast
 
 from kvd.cache.blocks import Blocks, release_all
-from kvd.cache.entries import Run
+from kvd.cache.entries import Ints, Run
 from kvd.metrics.counters import Counters
 from kvd_client.errors import BadRequest, HitExpired
 
@@ -47,6 +47,7 @@ class Loan(Lease):
     """An offer that waits for a peer's pull."""
 
     is_handoff: bool = False
+    delivered: list[Ints] = field(default_factory=list)  # the entries that the peer has got
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

@@ -57,6 +57,7 @@ class Piece(Protocol):
 
 
 class Shipment(NamedTuple):
+    loan: Loan
     pieces: list[Ints]
     spans: list[tuple[int, int]]  # each piece's start and end in the pool's memory
     pins: list[Blocks]
@@ -123,7 +124,7 @@ class Lending:
         """The caller sends the spans after `prepare`, and calls `finish` whatever happens."""
         loan = self.leases.get(Loan, loan_id, self.seconds)
         runs = loan.runs
-        shipment = Shipment([], [], [])
+        shipment = Shipment(loan, [], [], [])
         for piece in pieces:
             end = piece.first + piece.count
             if piece.group >= len(runs) or end > len(runs[piece.group].entries):
@@ -156,9 +157,17 @@ class Lending:
         checksums = [cache.checksums(piece).tolist() for piece in shipment.pieces]
         return Manifest(checksums, cache.event_metadata(entries))
 
-    def finish(self, shipment: Shipment) -> None:
+    def finish(self, shipment: Shipment, *, is_delivered: bool) -> None:
+        """What a peer now has too is worth less here. A prefiller will want its blocks again."""
+        loan = shipment.loan
+        if is_delivered and not loan.is_handoff:
+            loan.delivered += shipment.pieces
         release_all(shipment.pins)
         self.shipments -= 1
+        if loan.delivered:
+            delivered = np.concatenate(loan.delivered)
+            for run in loan.runs:
+                self.cache.note_copy_at_peer(run.entries[np.isin(run.entries, delivered)])
 
     def doubt(self, wants: Sequence[Want]) -> None:
         """A peer got these damaged. The fault may be the network's, so verify them here."""

@@ -34,6 +34,20 @@ def test_blocks_cross_once_and_stay(daemons, rank):
     assert b.counter("copied_bytes")["pull"] == 120 * ENTRY
 
 
+@pytest.mark.parametrize(("policy", "left"), [("reuse", (8, 0)), ("lru", (0, 8))])
+def test_holder_evicts_first_what_a_peer_has_pulled(daemons, rank, policy, left):
+    a = daemons.member(pool=16 * ENTRY, flags=[f"--eviction={policy}"])
+    b = daemons.member(a)
+    writer, reader = rank(a), rank(b)
+    writer.store(older := prompt("only here", 8))
+    writer.store(pulled := prompt("pulled", 8))
+    reader.store(pulled[:5])  # which the holder can tell from the part that is pulled
+    assert reader.fetch(pulled) == 8
+    until(a.is_quiet)
+    writer.store(prompt("new", 8))
+    assert (writer.peek(older), writer.peek(pulled)) == left
+
+
 def test_only_the_holes_are_pulled_however_the_slots_lie(daemons, rank):
     a = daemons.member()
     b = daemons.member(a)

@@ -1,7 +1,10 @@
-"""Seeded traces: lists of requests, each a list of block keys."""
+"""Seeded traces for `kvd.bench.replay`."""
 
+import heapq
 import itertools
 import random
+
+from kvd.bench.replay import Request
 
 
 def _keys(name, count):
@@ -22,7 +25,7 @@ def by_recency(seed, requests, depth, fresh=0.3, shape="exponential"):
         stack.append(
             _keys(next(names), randomness.randint(2, 18)) if is_new else stack.pop(-1 - place)
         )
-        trace.append(stack[-1])
+        trace.append(Request(stack[-1]))
     return trace
 
 
@@ -33,7 +36,7 @@ def sessions(
     randomness, events = random.Random(seed), []
     for name in itertools.count():
         if len(events) >= requests:
-            return [keys for _, keys in sorted(events)][:requests]
+            return [Request(keys) for _, keys in sorted(events)][:requests]
         time, length = len(events), randomness.randint(4, 16)
         for _ in range(1 if randomness.random() < one_off else turns(randomness)):
             events.append((time, _keys(name, length)))
@@ -42,3 +45,20 @@ def sessions(
                 length + randomness.randint(0, 3),
             )
     raise AssertionError
+
+
+def agents(seed, requests, at_once, pause_after):
+    """Long sessions that grow slowly. `pause_after` draws an output, its ending and a pause."""
+    randomness = random.Random(seed)
+    names = itertools.count()
+    due = [(randomness.random(), next(names), 30) for _ in range(at_once)]
+    trace = []
+    while len(trace) < requests:
+        time, name, length = heapq.heappop(due)
+        output_tokens, ending, pause = pause_after(randomness)
+        trace.append(Request(_keys(name, length), output_tokens, ending))
+        if length > 70:
+            name = next(names)
+            length = 30
+        heapq.heappush(due, (time + pause, name, length + randomness.randint(0, 2)))
+    return trace

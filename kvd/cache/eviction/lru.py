@@ -9,6 +9,8 @@ from .recency import Recency
 
 
 class LruPolicy:
+    evicts_copies_first = False
+
     def __init__(self, table: Table, history: History) -> None:
         self._history = history
         self._queue = Recency()

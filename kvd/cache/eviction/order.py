@@ -10,9 +10,11 @@ What must stay true:
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ..entries import ABSENT, Ints
 from ..table import Table
-from . import POLICIES
+from . import POLICIES, kinds
 from .history import History
 from .recency import Recency
 
@@ -22,6 +24,7 @@ class EvictionOrder:
         self._table = table
         self._history = History()
         self._policy = POLICIES[policy](table, self._history)
+        self._outputs = kinds.Outputs()
         self._demoted = Recency()
         self._uncounted_hits: list[Ints] = []
 
@@ -52,6 +55,20 @@ class EvictionOrder:
         self._demoted.forget(prefix)
         self._policy.touch(prefix)
 
+    def finished(self, entries: Ints, output_tokens: int, ending: int | None) -> None:
+        """Their request has ended. They leave the order until their next `touch`."""
+        self._count_hits()
+        self.forget(entries)
+        table = self._table
+        old_kinds = table.kind[entries].astype(np.int64)
+        new_kinds = self._outputs.kinds_after(old_kinds, output_tokens, ending)
+        self._history.reclassify(table.tags(entries), old_kinds, new_kinds)
+        table.kind[entries] = new_kinds
+
+    def copied_to_peer(self, prefix: Ints) -> None:
+        if self._policy.evicts_copies_first:
+            self.demote(prefix[::-1])
+
     def demote(self, entries: Ints) -> None:
         """Evict these before all that are not demoted, in the order given."""
         self._demoted.touch(entries[::-1])
@@ -74,4 +91,5 @@ class EvictionOrder:
         while self._uncounted_hits:
             entries = self._uncounted_hits.pop()
             self.forget(entries)
-            table.kind[entries] = self._history.access(table.tags(entries), table.kind[entries] + 1)
+            returns = kinds.returns_of(table.kind[entries].astype(np.int64)) + 1
+            table.kind[entries] = self._history.access(table.tags(entries), returns)

@@ -13,6 +13,8 @@ class Policy(Protocol):
     only while it is not.
     """
 
+    evicts_copies_first: bool  # whether entries that a peer has pulled go before all that it ranks
+
     def __contains__(self, entry: int) -> bool: ...
 
     def touch(self, prefix: Ints) -> None:

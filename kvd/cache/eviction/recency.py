@@ -10,7 +10,7 @@ position, and that position is between `_head` and `_tail`.
 
 import numpy as np
 
-from ..entries import ABSENT, Ints
+from ..entries import ABSENT, Ints, extended
 
 _NOT_QUEUED = -1
 _SCAN = 256  # positions that one step skips at most
@@ -19,14 +19,15 @@ _SCAN = 256  # positions that one step skips at most
 class Marks:
     """Each entry's queue and position. Queues that never have an entry in common can share them."""
 
-    def __init__(self, queues: int = 1) -> None:
-        self.queues = queues
-        self.by_entry = np.zeros(0, np.int32)
+    def __init__(self) -> None:
+        self.position = np.zeros(0, np.int32)
+        self.queue = np.zeros(0, np.uint8)
 
     def make_room(self, highest_entry: int) -> None:
-        if highest_entry >= len(self.by_entry):
-            extra = highest_entry + highest_entry // 4 + 1 - len(self.by_entry)
-            self.by_entry = np.concatenate([self.by_entry, np.full(extra, _NOT_QUEUED, np.int32)])
+        if highest_entry >= len(self.position):
+            extra = highest_entry + highest_entry // 4 + 1 - len(self.position)
+            self.position = np.concatenate([self.position, np.full(extra, _NOT_QUEUED, np.int32)])
+            self.queue = extended(self.queue, extra)
 
 
 class Recency:
@@ -39,9 +40,10 @@ class Recency:
         self._tail = 0
 
     def __contains__(self, entry: int) -> bool:
-        marks = self._marks.by_entry
-        mark: int = marks.item(entry) if entry < len(marks) else _NOT_QUEUED
-        return mark != _NOT_QUEUED and mark % self._marks.queues == self._number
+        marks = self._marks
+        if entry >= len(marks.position) or marks.position.item(entry) == _NOT_QUEUED:
+            return False
+        return bool(marks.queue.item(entry) == self._number)
 
     def touch(self, prefix: Ints) -> None:
         """Make these entries the most recently used, with the first as the most recent of all."""
@@ -53,20 +55,21 @@ class Recency:
         start = self._tail
         self._tail += len(prefix)
         self._log[start : self._tail] = prefix[::-1]
-        self._marks.by_entry[prefix[::-1]] = self._marks_of(start, self._tail)
+        self._marks.position[prefix[::-1]] = np.arange(start, self._tail)
+        self._marks.queue[prefix] = self._number
 
     def forget(self, entries: Ints) -> None:
         """None of them is in another queue that shares the marks."""
         if self._head < self._tail:
-            marks = self._marks.by_entry
-            marks[entries[entries < len(marks)]] = _NOT_QUEUED
+            positions = self._marks.position
+            positions[entries[entries < len(positions)]] = _NOT_QUEUED
 
     def peek(self) -> int:
         """The least recently used entry, or ABSENT."""
         stale = 0
         while self._head < self._tail:
             entry: int = self._log.item(self._head)
-            if self._marks.by_entry.item(entry) == self._mark_of(self._head):
+            if self._marks.position.item(entry) == self._head and entry in self:
                 return entry
             self._head += 1
             stale += 1
@@ -83,19 +86,15 @@ class Recency:
         return self._log[self._current_positions(end)].astype(np.int64)
 
     def _current_positions(self, end: int) -> Ints:
-        marks = self._marks.by_entry[self._log[self._head : end]]
-        return self._head + np.flatnonzero(marks == self._marks_of(self._head, end))
-
-    def _mark_of(self, position: int) -> int:
-        return position * self._marks.queues + self._number
-
-    def _marks_of(self, start: int, end: int) -> Ints:
-        return np.arange(self._mark_of(start), self._mark_of(end), self._marks.queues)
+        entries = self._log[self._head : end]
+        is_current = self._marks.position[entries] == np.arange(self._head, end)
+        is_current &= self._marks.queue[entries] == self._number
+        return self._head + np.flatnonzero(is_current)
 
     def _compact(self, room: int) -> None:
         entries = self._log[self._current_positions(self._tail)]
         self._head = 0
         self._tail = len(entries)
-        self._log = np.zeros(2 * len(entries) + 16 * room, np.int32)
+        self._log = np.zeros(2 * len(entries) + 4 * room, np.int32)
         self._log[: len(entries)] = entries
-        self._marks.by_entry[entries] = self._marks_of(0, len(entries))
+        self._marks.position[entries] = np.arange(len(entries))

@@ -1,9 +1,9 @@
 """The `reuse` policy: evict the entry with the lowest hit density, as LHD does.
 
-An entry's kind is how often its key has come back, and `History` learns the hit density for each
-kind and age. Within a kind the oldest entry has the lowest density. So there is one LRU queue for
-each kind, and only the heads of the queues need to be compared. Equal densities are decided by
-the last use, so with no evidence that the kinds differ, this is LRU.
+`kinds.py` sorts entries into kinds, and `History` learns the hit density for each kind and age.
+Within a kind the oldest entry has the lowest density. So there is one LRU queue for each kind, and
+only the heads of the queues need to be compared. Equal densities are decided by the last use, so
+with no evidence that the kinds differ, this is LRU.
 
 Once a queue is chosen, it gives up all entries that one request used, which keeps the batches of
 eviction large.
@@ -16,15 +16,9 @@ import numpy as np
 
 from ..entries import ABSENT, Ints
 from ..table import Table
-from .history import KINDS, History
+from .history import History
+from .kinds import KINDS
 from .recency import Marks, Recency
-
-
-class _Rank(NamedTuple):
-    """The lowest is evicted first."""
-
-    density: float
-    last_use: int
 
 
 class _Choice(NamedTuple):
@@ -35,74 +29,74 @@ class _Choice(NamedTuple):
 
 
 class ReusePolicy:
+    evicts_copies_first = True
+
     def __init__(self, table: Table, history: History) -> None:
         self._table = table
         self._history = history
-        marks = Marks(KINDS)
+        marks = Marks()
         self._queues = [Recency(marks, kind) for kind in range(KINDS)]
+        self._heads = np.full(KINDS, ABSENT, np.int64)  # each queue's oldest entry
+        self._changed: set[int] = set()  # the kinds whose head may be another by now
         self._choice: _Choice | None = None
 
     def __contains__(self, entry: int) -> bool:
         return entry in self._queues[self._table.kind.item(entry)]
 
     def touch(self, prefix: Ints) -> None:
-        for queue, members in self._by_queue(prefix):
-            queue.touch(members)
+        for kind, members in self._by_kind(prefix):
+            self._queues[kind].touch(members)
+            self._changed.add(kind)
         self._choice = None
 
     def forget(self, entries: Ints) -> None:
-        for queue, members in self._by_queue(entries):
-            queue.forget(members)
+        for kind, members in self._by_kind(entries):
+            self._queues[kind].forget(members)
+            self._changed.add(kind)
 
     def first(self, most: int) -> Ints:
         """The chosen request's entries, and more of that queue while they rank below all others."""
-        heads = self._heads()
-        if not heads:
-            return np.zeros(0, np.int64)
-        ranks = {kind: self._rank(kind, head) for kind, head in heads.items()}
-        choice = self._choose(heads, ranks)
+        table = self._table
+        while self._changed:
+            kind = self._changed.pop()
+            self._heads[kind] = self._queues[kind].peek()
+        kinds = np.flatnonzero(self._heads != ABSENT)
+        if not len(kinds):
+            return kinds
+        heads = self._heads[kinds]
+        densities = self._history.density(kinds, table.used_at[heads])
+        lowest_first = np.lexsort((table.used[heads], densities))
+        choice = self._choose(kinds.item(lowest_first[0]))
         entries = self._queues[choice.kind].oldest(most)
-        del ranks[choice.kind]
-        if not ranks:
+        rivals = lowest_first[kinds[lowest_first] != choice.kind]
+        if not len(rivals):
             return entries
 
-        rival = min(ranks.values())
-        used_at = self._table.used_at[entries]
+        rival = rivals[0]
+        used_at = table.used_at[entries]
         density = self._history.density(choice.kind, used_at)
-        is_older = self._table.used[entries] < rival.last_use
-        is_lower = (density < rival.density) | ((density == rival.density) & is_older)
+        is_older = table.used[entries] < table.used[heads[rival]]
+        is_lower = (density < densities[rival]) | ((density == densities[rival]) & is_older)
         leading: Ints = entries[np.logical_and.accumulate((used_at == choice.used_at) | is_lower)]
         return leading
 
     def hit_rates(self, capacities: Sequence[float]) -> list[float] | None:
         return self._history.hit_rates(capacities, by_age=False)
 
-    def _heads(self) -> dict[int, int]:
-        """The oldest entry of each kind that has any."""
-        heads = {}
-        for kind, queue in enumerate(self._queues):
-            head = queue.peek()
-            if head != ABSENT:
-                heads[kind] = head
-        return heads
-
-    def _choose(self, heads: dict[int, int], ranks: dict[int, _Rank]) -> _Choice:
+    def _choose(self, lowest_kind: int) -> _Choice:
         """Stay with the last choice while any of its entries are left."""
-        used_at = self._table.used_at
         last = self._choice
-        if last and last.kind in heads and used_at.item(heads[last.kind]) == last.used_at:
+        if last and self._heads[last.kind] != ABSENT and self._head_of(last.kind) == last:
             return last
-        kind = min(ranks, key=ranks.__getitem__)
-        self._choice = _Choice(kind, used_at.item(heads[kind]))
+        self._choice = self._head_of(lowest_kind)
         return self._choice
 
-    def _rank(self, kind: int, entry: int) -> _Rank:
-        density = self._history.density(kind, self._table.used_at[entry])
-        return _Rank(float(density), self._table.used.item(entry))
+    def _head_of(self, kind: int) -> _Choice:
+        return _Choice(kind, self._table.used_at.item(self._heads[kind]))
 
-    def _by_queue(self, entries: Ints) -> list[tuple[Recency, Ints]]:
+    def _by_kind(self, entries: Ints) -> list[tuple[int, Ints]]:
         kinds = self._table.kind[entries]
         present = np.bincount(kinds).nonzero()[0].tolist()
         if len(present) == 1:
-            return [(self._queues[present[0]], entries)]
-        return [(self._queues[kind], entries[kinds == kind]) for kind in present]
+            return [(present[0], entries)]
+        return [(kind, entries[kinds == kind]) for kind in present]

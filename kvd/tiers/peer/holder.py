@@ -74,7 +74,7 @@ class Holder:
         try:
             manifest = await self._lending.prepare(shipment)
         except Exception:
-            self._lending.finish(shipment)
+            self._lending.finish(shipment, is_delivered=False)
             raise
         sending = self._sender.start(pull, self._pool, shipment.spans)
         spawn("sending to a peer", self._see_through(sending, shipment))
@@ -91,7 +91,7 @@ class Holder:
             log.warning("sending to a peer failed: %s", error)
         self._counters.copied("serve", nbytes, start)
         await sending.ended
-        self._lending.finish(shipment)
+        self._lending.finish(shipment, is_delivered=not error)
 
 
 def _holdings(groups: Sequence[Lent]) -> list[messages.Holding]:
