@@ -95,6 +95,11 @@ class Client:
         """Whether the daemon last said that it has a use for the tokens of stored blocks."""
         return bool(self._connection and self._connection.wants_tokens)
 
+    def speaks(self, version: int) -> bool:
+        """Whether a daemon has answered, and knows this version of the protocol."""
+        connection = self._connection
+        return bool(connection and connection.boot and connection.version >= version)
+
     def attach(
         self,
         memory: object,
@@ -174,6 +179,16 @@ class Client:
         """Finds and pins the longest prefix that every group can restore, for `readers` loads."""
         future = self._new_hit(groups)
         return self._send(wire.Lookup(future.id, list(groups), readers), future)
+
+    def finish(
+        self, groups: Sequence[wire.Want], output_tokens: int, ending: int | None = None
+    ) -> None:
+        """Tells the eviction policy how the request with these blocks has ended.
+
+        `ending` is a number that is equal for outputs that end alike. Older daemons are not told.
+        """
+        if self.speaks(wire.FINISH_VERSION):
+            self._tell(wire.Finish(list(groups), output_tokens, ending))
 
     def issue(
         self, ticket: str, groups: Sequence[wire.Want], *, decoder: str | None = None
@@ -375,13 +390,22 @@ class Cache:
         )
 
     def load(
-        self, hit: Hit | tuple[int, int], block_ids: Sequence[int], *, start: int = 0
+        self,
+        hit: Hit | tuple[int, int],
+        block_ids: Sequence[int],
+        *,
+        start: int = 0,
+        layers: wire.LayerSlice | None = None,
     ) -> Future[None]:
-        """Copies the hit's blocks from number `start` on, and counts as one of its readers."""
+        """Copies the hit's blocks from number `start` on, and counts as one of its readers.
+
+        A daemon that does not speak `wire.SLICE_VERSION` ignores `layers`, and copies them all.
+        """
         boot, hit_id = (hit.boot, hit.id) if isinstance(hit, Hit) else hit
-        return self._copy(
-            partial(wire.Load, self._number, boot, hit_id, start, list(block_ids)), Future(ignore)
+        request = partial(
+            wire.Load, self._number, boot, hit_id, start, list(block_ids), layers=layers
         )
+        return self._copy(request, Future(ignore))
 
     def suspend(self) -> Future[None]:
         """Detaches until `resume`. Copies under way are cancelled, and new ones fail.

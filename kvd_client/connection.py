@@ -100,7 +100,7 @@ class Connection:
     def send(self, request: wire.Request, future: Future[Any]) -> None:
         with self._lock:
             can_pack = self.boot and self.version >= wire.PACKED_VERSION
-            if can_pack and isinstance(request, wire.Lookup):
+            if can_pack and isinstance(request, wire.Lookup | wire.Finish):
                 request = replace(request, groups=[packed(want) for want in request.groups])
             request_id = next(self._ids)
             data = self._encoder.encode((request_id, request))

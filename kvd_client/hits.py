@@ -30,6 +30,7 @@ class Hit:
     peer: str  # the address that this lookup pulls from, or ""
     disk_tokens: int
     _send: Send = field(repr=False, compare=False)
+    shared_tokens: int = 0  # a longer prefix that lacks only its sliding windows or states
 
     def renew(self) -> Future[None]:
         """Starts the lease afresh."""
@@ -66,6 +67,7 @@ class PendingHit(Future[Hit]):
                 peer=found.peer,
                 disk_tokens=found.disk_tokens,
                 _send=send,
+                shared_tokens=found.shared_tokens,
             )
 
         super().__init__(convert)

@@ -13,10 +13,12 @@ from .events import Change
 from .layout import MAX_SEGMENTS, Layout, Namespace
 
 OLDEST_VERSION = 1
-NEWEST_VERSION = 3
+NEWEST_VERSION = 4
 VMM_VERSION = 2  # the first with VmmMemory
 DESCRIBE_VERSION = 2  # the first with Describe
 PACKED_VERSION = 3  # the first with PackedHashes
+FINISH_VERSION = 4  # the first with Finish
+SLICE_VERSION = 4  # the first with LayerSlice
 
 MAX_MESSAGE = 32 << 20
 MAX_LIFELINE_MESSAGE = 64 << 10
@@ -196,6 +198,14 @@ class Lookup(Message, frozen=True):
     readers: Annotated[int, Meta(ge=1)] = 1
 
 
+class Finish(Message, frozen=True):
+    """Tells the eviction policy how a request has ended. The groups name its blocks."""
+
+    groups: Wants
+    output_tokens: Id
+    ending: Id | None = None  # equal for outputs that end alike, such as those that call a tool
+
+
 class Issue(Message, frozen=True):
     """Keeps a slot for each block that the groups need, counting from the end of their hashes."""
 
@@ -231,6 +241,16 @@ class Release(Message, frozen=True):
     hit: Id
 
 
+class LayerSlice(Struct, frozen=True, array_like=True):
+    """One of `slices` runs of about equal length, of an attachment's layers in each segment."""
+
+    number: Id
+    slices: Annotated[int, Meta(ge=1, le=1 << 16)]
+
+    def among(self, layers: int) -> range:
+        return range(self.number * layers // self.slices, (self.number + 1) * layers // self.slices)
+
+
 class Load(Message, frozen=True):
     attachment: Id
     boot: Id
@@ -238,6 +258,7 @@ class Load(Message, frozen=True):
     start: int
     block_ids: BlockIds
     fence: IpcHandle | None = None  # an event to wait for; required with CUDA memory
+    layers: LayerSlice | None = None  # None for all
 
 
 class About(Struct, frozen=True, array_like=True):
@@ -324,6 +345,8 @@ class Found(Message, frozen=True):
     peer: str = ""
     disk_tokens: int = 0
     wants_tokens: bool = False
+    # What the groups without a window could restore on their own, if that is more than `tokens`.
+    shared_tokens: int = 0
 
 
 class Issued(Message, frozen=True):
@@ -357,6 +380,7 @@ class Report(Message, frozen=True):
 LifelineRequest = Hello | Attach
 Request = (
     Lookup
+    | Finish
     | Pull
     | Issue
     | Extend

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvd_client.layout import Layout
+from kvd_client.wire import LayerSlice
 
 Descriptors = NDArray[np.int64]
 """An array with one rectangle in each row, in the columns below.
@@ -93,6 +94,19 @@ class Shard:
 def size_of(descriptors: Descriptors) -> int:
     """Return the number of bytes that the descriptors copy."""
     return int(descriptors[:, WIDTH] @ descriptors[:, ROWS])
+
+
+def sliced(descriptors: Descriptors, layers: LayerSlice) -> Descriptors:
+    """Return the descriptors that copy only a slice of each rectangle's rows."""
+    result = descriptors.copy()
+    for count in np.unique(descriptors[:, ROWS]).tolist():
+        rows = layers.among(count)
+        chosen = descriptors[:, ROWS] == count
+        result[chosen, SOURCE] += rows.start * descriptors[chosen, SOURCE_PITCH]
+        result[chosen, DESTINATION] += rows.start * descriptors[chosen, DESTINATION_PITCH]
+        result[chosen, ROWS] = len(rows)
+    nonempty: Descriptors = result[result[:, ROWS] > 0]
+    return nonempty
 
 
 def batches(descriptors: Descriptors, nbytes: int) -> Iterator[Descriptors]:

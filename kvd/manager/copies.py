@@ -19,11 +19,12 @@ from kvd.cache.blocks import Blocks
 from kvd.cache.core import BlockCache, Reservation
 from kvd.cache.entries import ABSENT, Ints, ReplicaRank, Run, State
 from kvd.devices.mapping import Mapping
-from kvd.devices.rectangles import Direction, Shard
+from kvd.devices.rectangles import Direction, Shard, size_of, sliced
 from kvd.metrics.counters import Counters
 from kvd.metrics.reasons import DropReason
 from kvd_client.errors import TransferFailed
 from kvd_client.layout import Namespace
+from kvd_client.wire import LayerSlice
 
 from .arrivals import Arrivals
 from .inventory import Inventory
@@ -51,6 +52,7 @@ class EngineBlocks(NamedTuple):
     memory: EngineMemory
     block_ids: Ints
     fence: bytes | None
+    layers: LayerSlice | None = None  # None for all
 
 
 class StoreKeys(NamedTuple):
@@ -105,7 +107,8 @@ class Copies:
     async def _load(self, held: Blocks, entries: Ints, target: EngineBlocks) -> None:
         """Copy each part of the hit as soon as it is in the pool."""
         cache = self.cache
-        memory, block_ids, fence = target
+        memory = target.memory
+        block_ids = target.block_ids
         try:
             while len(entries):
                 memory.mapping.check()
@@ -118,7 +121,7 @@ class Copies:
                 must_wait = (states != State.READY) | cache.unverified(entries)
                 count = int(must_wait.argmax()) if must_wait.any() else len(entries)
                 if count:
-                    part = EngineBlocks(memory, block_ids[:count], fence)
+                    part = target._replace(block_ids=block_ids[:count])
                     await self._copy(Direction.LOAD, entries[:count], part)
                     entries = entries[count:]
                     block_ids = block_ids[count:]
@@ -156,8 +159,10 @@ class Copies:
         start = time.monotonic()
         shard = blocks.memory.shard
         descriptors = shard.descriptors(direction, blocks.block_ids, self.cache.offsets(entries))
+        if blocks.layers:
+            descriptors = sliced(descriptors, blocks.layers)
         await blocks.memory.mapping.copy(direction, descriptors, blocks.fence, urgent)
-        self.counters.copied(direction.name.lower(), len(entries) * shard.nbytes, start)
+        self.counters.copied(direction.name.lower(), size_of(descriptors), start)
 
     def _parent_in_pool(self, keys: StoreKeys) -> bytes | None:
         """A lookup can reach a parent in a storage tier, so its children are no orphans."""

@@ -16,7 +16,7 @@ import numpy as np
 from kvd.cache import boundary
 from kvd.cache.blocks import Blocks, release_all
 from kvd.cache.core import BlockCache
-from kvd.cache.entries import Ints, Run
+from kvd.cache.entries import Ints, Mask, Run
 from kvd.metrics.reasons import HandoffOutcome, MissReason
 from kvd.rpc.waiting import Turns
 from kvd_client.errors import HitExpired
@@ -35,6 +35,7 @@ class Hit:
     arriving: int = 0  # entries that are not in the pool yet
     tier_tokens: dict[str, int] = field(default_factory=dict)  # the rest were in the pool
     source: str = ""
+    shared_tokens: int = 0  # see `wire.Found`
 
 
 PendingHit = Hit | Coroutine[Any, Any, Hit]
@@ -58,6 +59,7 @@ class Lookup:
         self._lease = lease
         self._offers: list[tuple[Tier, Offer]] = []
         self._shortfalls: list[Shortfall] = []
+        self._shared_tokens = 0
 
     def run(self, tiers: Sequence[Tier]) -> PendingHit:
         """The lease gets the hit's pins."""
@@ -150,6 +152,7 @@ class Lookup:
             offered = np.logical_or.reduce([choice.blocks[group] for choice in choices])
             lacking[group] &= ~(offered & cache.vacant(entries))
 
+        self._note_shared_prefix(lacking)
         started = Started()
         tokens = cache.affordable(wants, found, lacking)
         if tokens > tokens_in_pool:
@@ -169,10 +172,20 @@ class Lookup:
         if reason is MissReason.ABSENT:
             obstacles = (short.reason for short in self._shortfalls if short.tokens > match.tokens)
             reason = next(obstacles, reason)
+        self._note_shared_prefix([self._cache.missing(entries) for entries in found])
+        shared_tokens = self._shared_tokens if self._shared_tokens > match.tokens else 0
         if not match.arriving:
-            return Hit(match.tokens, reason)
+            return Hit(match.tokens, reason, shared_tokens=shared_tokens)
         tier_tokens = self._fetcher.arriving_tokens(self._lease.runs, match.tokens)
-        return Hit(match.tokens, reason, match.arriving, tier_tokens, source)
+        return Hit(match.tokens, reason, match.arriving, tier_tokens, source, shared_tokens)
+
+    def _note_shared_prefix(self, lacking: Sequence[Mask]) -> None:
+        """Find where this request parts from an earlier one, even if no window was kept there."""
+        groups = [group for group, want in enumerate(self._wants) if not want.window]
+        if 0 < len(groups) < len(self._wants):
+            wants = [self._wants[group] for group in groups]
+            tokens = boundary.longest(wants, [lacking[group] for group in groups])
+            self._shared_tokens = max(self._shared_tokens, tokens)
 
     def _find(self) -> list[Ints]:
         return [self._cache.find(want.namespace, want.hashes) for want in self._wants]

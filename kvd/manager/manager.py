@@ -151,7 +151,9 @@ class CacheManager:
         holder = holder_of(ticket)
         result: PendingHit
         if holder is None:
-            result = self._handoffs.miss(HandoffOutcome.MALFORMED)
+            result = self._handoffs.miss(
+                HandoffOutcome.MALFORMED if ticket else HandoffOutcome.NO_TICKET
+            )
         elif self.paused:
             self.decline(ticket)
             result = self._handoffs.miss(HandoffOutcome.PAUSED)
@@ -169,6 +171,9 @@ class CacheManager:
 
     def release(self, hit_id: int) -> None:
         self._leases.end(self._leases.find(HitLease, hit_id))
+
+    def finish_request(self, wants: Sequence[Want], output_tokens: int, ending: int | None) -> None:
+        self._cache.finish_request(wants, output_tokens, ending)
 
     async def release_all(self, owner: object) -> None:
         for lease in [lease for lease in self._leases.all(HitLease) if lease.owner is owner]:

@@ -42,6 +42,7 @@ class HandoffOutcome(StrEnum):
     LOCAL = "local"
     PULLED = "pulled"
     FAILED = "failed"
+    NO_TICKET = "no_ticket"
     MALFORMED = "malformed"
     UNKNOWN_TICKET = "unknown_ticket"
     WRONG_PROMPT = "wrong_prompt"

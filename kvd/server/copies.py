@@ -115,7 +115,10 @@ def _engine_blocks(attachment: Attachment, request: wire.Load | wire.Store) -> E
             f"a block of this layout lies in {parts} parts, and one copy may have "
             f"{limits.RECTANGLES}; send at most {limits.RECTANGLES // parts} blocks at a time"
         )
-    return EngineBlocks(memory, np.array(block_ids, np.int64), request.fence)
+    layers = request.layers if isinstance(request, wire.Load) else None
+    if layers and layers.number >= layers.slices:
+        raise BadRequest(f"slice {layers.number} is not one of {layers.slices}; count from 0")
+    return EngineBlocks(memory, np.array(block_ids, np.int64), request.fence, layers)
 
 
 def _store_keys(attachment: Attachment, request: wire.Store) -> StoreKeys:

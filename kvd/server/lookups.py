@@ -28,6 +28,10 @@ class LookupHandlers:
         result = self._manager.redeem(request.ticket, request.groups, lease)
         return self._answer(request.groups, result)
 
+    def finish(self, request: wire.Finish) -> None:
+        _count_checked_blocks(request.groups)
+        self._manager.finish_request(request.groups, request.output_tokens, request.ending)
+
     def issue(self, request: wire.Issue) -> wire.Issued:
         _count_checked_blocks(request.groups)
         refusal = self._manager.issue(request.ticket, request.groups)
@@ -63,6 +67,7 @@ class LookupHandlers:
             peer=hit.source,
             disk_tokens=hit.tier_tokens.get("disk", 0),
             wants_tokens=self._announcer.wants_tokens(wants),
+            shared_tokens=hit.shared_tokens,
         )
 
 

@@ -42,6 +42,8 @@ class Requests:
                 return self.copies.store(session, request)
             case wire.Release():
                 self.manager.release(request.hit)
+            case wire.Finish():
+                self.lookups.finish(request)
             case wire.Renew():
                 self.manager.renew(request.hit)
             case wire.Pull():

@@ -8,10 +8,15 @@ In the scheduler's process:
     request.py      the state of a request, and the allowed changes; start reading here
     tracker.py      `RequestTracker`, which a shim calls for each event in a request's life
     loads.py        from a lookup to an offer of tokens, and from the offer to a load job
+    costs.py        whether a hit is worth loading
+    bursts.py       one load for the requests that share a prefix
     stores.py       from computed tokens to a store job
+    windows.py      which blocks of a sliding window to store
+    endings.py      what the daemon's eviction policy hears of a request
     handoffs.py     tickets for disaggregated prefill
     lookups.py      open lookups, with their limits and deadlines
     holds.py        references on the engine blocks that the daemon may read or write
+    outbox.py       jobs that wait for room, and go out in pieces
     planner.py      the arithmetic of tokens and blocks
     trace.py        what happened to a request, for its line in the log
 
@@ -19,6 +24,7 @@ In each worker:
 
     attachments.py  a rank's shard of the KV cache, attached to the daemon
     copies.py       copies under way, with their deadlines
+    layerwise.py    loads that run beside the forward pass
 
 `jobs.py` has what the two sides send each other, and `options.py` has the user's options.
 `files.py` and `sampling.py` help a shim to name the weights.

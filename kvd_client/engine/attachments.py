@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ..client import Cache, Client
 from ..futures import Future
 from ..layout import Layout
+from ..wire import LayerSlice
 from .jobs import LoadJob, StoreJob
 
 
@@ -80,13 +81,13 @@ class Attachments:
     def caches(self) -> set[Cache]:
         return {*self.loaders.values(), *self.storers.values()}
 
-    def load(self, job: LoadJob) -> list[Future[Any]]:
+    def load(self, job: LoadJob, layers: LayerSlice | None = None) -> list[Future[Any]]:
         """Starts this rank's copies for the job. A job with a refusal has none."""
         if job.refusal:
             return []
         hit = (job.boot, job.hit_id)
         return [
-            self.loaders[part.group].load(hit, part.block_ids, start=part.start)
+            self.loaders[part.group].load(hit, part.block_ids, start=part.start, layers=layers)
             for part in job.parts
             if part.group in self.loaders
         ]

@@ -18,7 +18,7 @@ from typing import Any
 
 from ..futures import Future
 from ..layout import Namespace
-from .jobs import JobReports, LoadJob, LoadRefusal, StoreJob
+from .jobs import JobReports, LoadJob, LoadKind, LoadRefusal, StoreJob
 from .log import Throttled
 
 _SLOWEST_BYTES_PER_SECOND = 100e6  # A deadline allows for this speed on top of the timeout.
@@ -36,8 +36,10 @@ class EndedLoads:
 class _Copy:
     futures: list[Future[Any]]
     deadline: float
-    request_id: str | None  # None for a store
-    refusal: LoadRefusal | None
+    load: LoadJob | None = None  # None for a store
+    refusal: LoadRefusal | None = None
+    started_at: float = field(default_factory=time.monotonic)
+    seconds: float = 0.0  # until the last poll that found it under way
     is_overdue: bool = False
 
     def trouble(self) -> Exception | LoadRefusal | None:
@@ -62,10 +64,17 @@ class Copies:
         return set(self._copies)
 
     def add_load(self, job: LoadJob, futures: list[Future[Any]]) -> None:
-        self._copies[job.number] = _Copy(futures, self._deadline(job), job.request_id, job.refusal)
+        self._copies[job.number] = _Copy(futures, self._deadline(job), job, job.refusal)
 
     def add_store(self, job: StoreJob, futures: list[Future[Any]]) -> None:
-        self._copies[job.number] = _Copy(futures, self._deadline(job), None, None)
+        self._copies[job.number] = _Copy(futures, self._deadline(job))
+
+    def deadline_of(self, job: int) -> float:
+        return self._copies[job].deadline
+
+    def spoil(self, job: int, refusal: LoadRefusal) -> None:
+        """Makes a load count as failed, however it ends."""
+        self._copies[job].refusal = refusal
 
     def poll(self) -> EndedLoads:
         """Returns the loads that have ended or missed their deadline since the last call."""
@@ -77,7 +86,9 @@ class Copies:
                 self._reports.ended.append(job)
                 if not copy.is_overdue:
                     self._conclude(copy, copy.trouble(), loads)
-            elif now > copy.deadline and not copy.is_overdue:
+                continue
+            copy.seconds = now - copy.started_at
+            if now >= copy.deadline and not copy.is_overdue:
                 copy.is_overdue = True
                 self._reports.overdue.append(job)
                 self._conclude(copy, "the daemon missed its deadline", loads)
@@ -100,14 +111,18 @@ class Copies:
         return time.monotonic() + self._timeout + nbytes / _SLOWEST_BYTES_PER_SECOND
 
     def _conclude(self, copy: _Copy, trouble: Exception | str | None, loads: EndedLoads) -> None:
-        if copy.request_id is None:
+        load = copy.load
+        if load is None:
             if trouble is not None:
                 self._throttled.warning("a store failed: %s", trouble)
-        elif trouble is None:
-            loads.succeeded.add(copy.request_id)
+            return
+        if trouble is None:
+            self._reports.load_seconds[load.number] = copy.seconds
         else:
-            loads.failed.add(copy.request_id)
+            self._reports.failed.append(load.number)
             self._throttled.warning("a load failed: %s", trouble)
+        if load.kind is LoadKind.WHOLE:
+            (loads.succeeded if trouble is None else loads.failed).add(load.request_id)
 
 
 def wait_for_all(futures: Iterable[Future[Any]], deadline: float) -> bool:

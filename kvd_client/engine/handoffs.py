@@ -52,7 +52,7 @@ class Handoffs:
         prefill.extended_at = time.monotonic()
 
     def withdraw(self, prefill: Prefill) -> None:
-        """Gives the ticket up, because the blocks will be computed again for another namespace."""
+        """Gives the ticket up, because its blocks will not all be stored under its keys."""
         if prefill.ticket:
             self._client.decline(prefill.ticket)
         prefill.ticket = None

@@ -1,8 +1,8 @@
 """The copies that a scheduler asks of its workers, and what the workers report of them."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
-from typing import Any, NamedTuple
+from enum import Enum, StrEnum, auto
+from typing import Any, NamedTuple, Self, TypeVar
 
 from ..wire import About
 
@@ -11,10 +11,19 @@ NULL_BLOCK = 0
 
 
 class LoadRefusal(StrEnum):
-    """Why a load fails without reaching the daemon. The values appear in the log."""
+    """Why a load fails, whatever the daemon does. The values appear in the log."""
 
     OTHER_PREFIX = "the engine has taken another prefix than the one offered"
     OTHER_WEIGHTS = "the weights or the adapter have changed"
+    EARLIER_COPY = "an earlier copy has failed or missed its deadline"
+    LATE_LAYER = "a layer did not land before the deadline"
+    SKIPPED_LAYER = "the forward pass did not wait for every layer"
+
+
+class LoadKind(Enum):
+    WHOLE = auto()  # or the last piece. The request waits outside the batch for its result.
+    PIECE = auto()  # More pieces follow, so only the scheduler hears the result.
+    LAYERWISE = auto()  # The request runs in this very step.
 
 
 class Target(NamedTuple):
@@ -29,6 +38,11 @@ class LoadPart(NamedTuple):
     start: int  # the number of the first block within the hit
     block_ids: list[int]
 
+    def split(self, blocks: int) -> tuple[Self, Self]:
+        first = self._replace(block_ids=self.block_ids[:blocks])
+        rest = self._replace(start=self.start + blocks, block_ids=self.block_ids[blocks:])
+        return first, rest
+
 
 class StorePart(NamedTuple):
     group: int
@@ -42,6 +56,41 @@ class StorePart(NamedTuple):
     extra_keys: list[Any] | None = None
     about: About | None = None
 
+    def split(self, blocks: int) -> tuple[Self, Self]:
+        first = self._within(0, blocks)
+        rest = self._within(blocks, len(self.block_ids))
+        return first, rest._replace(parent=first.hashes[-1])
+
+    def _within(self, start: int, stop: int) -> Self:
+        block_tokens = len(self.tokens or ()) // len(self.block_ids)
+        return self._replace(
+            hashes=self.hashes[start:stop],
+            block_ids=self.block_ids[start:stop],
+            start=self.start + start,
+            tokens=self.tokens and self.tokens[start * block_tokens : stop * block_tokens],
+            extra_keys=self.extra_keys and self.extra_keys[start:stop],
+        )
+
+
+_Part = TypeVar("_Part", LoadPart, StorePart)
+
+
+def split_parts(parts: list[_Part], blocks: int) -> tuple[list[_Part], list[_Part]]:
+    """The parts that have the first `blocks` blocks, and those that have the rest."""
+    first: list[_Part] = []
+    rest: list[_Part] = []
+    for part in parts:
+        if blocks >= len(part.block_ids):
+            first.append(part)
+        elif blocks <= 0:
+            rest.append(part)
+        else:
+            head, tail = part.split(blocks)
+            first.append(head)
+            rest.append(tail)
+        blocks -= len(part.block_ids)
+    return first, rest
+
 
 @dataclass(frozen=True)
 class LoadJob:
@@ -52,6 +101,7 @@ class LoadJob:
     hit_id: int
     parts: list[LoadPart]
     refusal: LoadRefusal | None = None  # The engine waits for this load, so it is sent to fail.
+    kind: LoadKind = LoadKind.WHOLE
 
 
 @dataclass(frozen=True)
@@ -62,12 +112,23 @@ class StoreJob:
     parts: list[StorePart]
 
 
+def blocks_of(job: LoadJob | StoreJob) -> int:
+    return sum(len(part.block_ids) for part in job.parts)
+
+
 @dataclass
 class JobReports:
     """Job numbers. Each rank lists each job exactly once in `ended`."""
 
     ended: list[int] = field(default_factory=list)
     overdue: list[int] = field(default_factory=list)  # These have not ended, and may still write.
+    failed: list[int] = field(default_factory=list)  # loads, the overdue ones included
+    load_seconds: dict[int, float] = field(default_factory=dict)  # that each has taken at least
 
     def merged(self, other: "JobReports") -> "JobReports":
-        return JobReports(self.ended + other.ended, self.overdue + other.overdue)
+        return JobReports(
+            ended=self.ended + other.ended,
+            overdue=self.overdue + other.overdue,
+            failed=self.failed + other.failed,
+            load_seconds=self.load_seconds | other.load_seconds,
+        )

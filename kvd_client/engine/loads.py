@@ -1,15 +1,15 @@
 """From a lookup to an offer of tokens, and from the offer to a load job.
 
 A decode request presents its ticket first. If that misses, it gets an ordinary lookup like any
-other request. The offer is the part of the hit that adds to the engine's own prefix cache and fits
-within the limit on held blocks. When the engine has allocated blocks for it, the hit passes from
-the lookup to the job, and is released when the job has ended.
+other request. The offer is the part of the hit that adds to the engine's own prefix cache, if
+`costs.py` finds that worth loading. When the engine has allocated blocks for it, the hit passes
+from the lookup to the job, and is released when the job has ended.
 
 What must stay true:
 
 - An offer never blocks. While the answer is unknown, the engine is told to ask again.
-- A request waits for room only behind the copies that were under way when it first lacked room.
 - Once the engine has claimed tokens it waits for a load, so a job is made even if it must fail.
+- A layerwise load is of whole blocks that are in the pool, and goes to the workers in one piece.
 """
 
 import logging
@@ -19,13 +19,17 @@ from typing import NamedTuple
 
 from ..hits import Hit
 from . import planner
+from .bursts import SharedLoads
+from .costs import Costs
 from .handoffs import wants_of_handoff
 from .holds import EngineBlocks, Holds
-from .jobs import NULL_BLOCK, LoadJob, LoadPart, LoadRefusal, Target
+from .jobs import NULL_BLOCK, JobReports, LoadJob, LoadKind, LoadPart, LoadRefusal, Target
 from .log import Throttled
 from .lookups import Lookups
 from .request import StartedLoad, TrackedRequest
 from .trace import HandoffOutcome, MissReason, Tier
+
+_NOT_A_TICKET = "malformed"
 
 
 class _Answer(NamedTuple):
@@ -39,13 +43,19 @@ class Loads:
         lookups: Lookups,
         holds: Holds,
         blocks: EngineBlocks,
+        costs: Costs,
         counts: Counter[str],
         log: logging.Logger,
     ) -> None:
+        self.is_layerwise = False  # where a hit allows it
         self._sizes = sizes
         self._lookups = lookups
         self._holds = holds
         self._blocks = blocks
+        self._costs = costs
+        self._shared = SharedLoads(sizes)
+        self._timed: dict[int, dict[Tier, int]] = {}  # the tokens of loads under way, by job
+        self._step = 0
         self._counts = counts
         self._throttled = Throttled(log)
 
@@ -56,25 +66,30 @@ class Loads:
         if decode and decode.handoff:
             decode.is_presented = True
             wants = wants_of_handoff(self._sizes, request, decode.handoff)
-            self._lookups.start_with_ticket(request.id, wants, decode.ticket)
-            return
-        wants = planner.wants(self._sizes, key_space.namespaces, request.hashes, request.tokens)
-        former = []
-        if key_space.former_name:
-            namespaces = key_space.under(key_space.former_name)
-            former = planner.wants(self._sizes, namespaces, request.hashes, request.tokens)
-        self._lookups.start(request.id, wants, former)
+            # The daemon hears of a missing or bad ticket too, so that it counts the miss.
+            ticket = decode.ticket or (_NOT_A_TICKET if decode.is_malformed else "")
+            self._lookups.start_with_ticket(request.id, key_space, wants, ticket)
+        else:
+            self._lookups.start(request.id, key_space, request.hashes, request.tokens)
 
     def offer(self, request: TrackedRequest, local_tokens: int) -> int | None:
         """The tokens that a load would add to `local_tokens`, or None to be asked again."""
         request.offer.local_tokens = local_tokens
+        request.offer.declined = None
         if request.key_space is None:
             request.trace.miss = MissReason.CHANGED_WEIGHTS
             return 0
         if not request.may_load:
             return 0
         missing_tokens = request.tokens - 1 - local_tokens
-        if missing_tokens < self._sizes.block_tokens and not request.incoming_handoff:
+        is_handoff = request.incoming_handoff is not None
+        if missing_tokens < self._sizes.block_tokens and not is_handoff:
+            return 0
+        if self._shared.should_wait(request):
+            return None
+        if not (is_handoff or self._could_pay(missing_tokens)):
+            # No hit could pay, so the request does not even wait for the answer.
+            request.offer.declined = MissReason.CHEAPER_TO_COMPUTE
             return 0
         answer = self._find(request)
         if answer is None:
@@ -90,6 +105,8 @@ class Loads:
         """Records what the request's hit, if it has one, says of the daemon's contents."""
         if request.latest_load is None:
             request.trace.local_tokens = request.offer.local_tokens
+        if request.offer.declined is MissReason.CHEAPER_TO_COMPUTE:
+            self._costs.note_skipped_hit()
         hit = self._lookups.hit(request.id)
         if hit is None:
             return
@@ -104,12 +121,9 @@ class Loads:
         if not self._lookups.is_former(request.id):
             tokens = handoff.tokens if handoff else hit.tokens
             request.stored_blocks = [tokens // group.block_tokens for group in self._sizes.groups]
-        if request.offer.is_trimmed:
-            self._counts["trimmed_hits"] += 1
-            self._throttled.warning(
-                "a hit was cut short: copies may hold only %d more of the engine's blocks",
-                self._holds.room,
-            )
+        request.shared_tokens = hit.shared_tokens
+        if request.offer.declined and self._tokens_to_add(request, hit):
+            self._note_declined(request, request.offer.declined)
 
     def start(self, request: TrackedRequest, tokens: int) -> LoadJob:
         """Makes the job that loads `tokens` into the blocks that the engine has just allocated."""
@@ -124,10 +138,20 @@ class Loads:
 
         by_tier = _tokens_by_tier(hit, tokens)
         is_handoff = request.incoming_handoff is not None
-        request.latest_load = StartedLoad(time.monotonic(), by_tier, is_handoff)
+        kind = LoadKind.LAYERWISE if request.offer.is_layerwise else LoadKind.WHOLE
+        is_timed = kind is LoadKind.WHOLE and not is_handoff  # which may wait for its prefill
+        # The steps are to show what a load costs beyond its copy, so none from afar counts.
+        counts_steps = is_timed and not hit.arriving and self._costs.running_requests > 0
+        step = self._step if counts_steps else None
+        request.latest_load = StartedLoad(time.monotonic(), step, by_tier, is_handoff)
         request.trace.loaded_tokens = by_tier
         request.trace.peer = hit.peer or None
-        return LoadJob(number, hit.boot, target, request.id, hit.id, parts, refusal)
+        if kind is LoadKind.WHOLE:
+            local_tokens = request.offer.local_tokens
+            self._shared.lead(request, local_tokens, local_tokens + tokens)
+        if is_timed:
+            self._timed[number] = by_tier
+        return LoadJob(number, hit.boot, target, request.id, hit.id, parts, refusal, kind)
 
     def end(self, request: TrackedRequest, *, succeeded: bool) -> None:
         load = request.latest_load
@@ -135,18 +159,30 @@ class Loads:
         request.trace.load_seconds = time.monotonic() - load.started_at
         if load.is_handoff and not succeeded:
             self._count_handoff(request, HandoffOutcome.FAILED)
-        elif load.is_handoff and request.offer.is_trimmed:
-            self._count_handoff(request, HandoffOutcome.HOLD_LIMIT)
         elif load.is_handoff:
             self._count_handoff(request, HandoffOutcome.HIT)
+        if succeeded and load.step is not None:
+            self._costs.note_load_steps(self._step - load.step)
         if succeeded:
             for tier, tokens in load.tokens.items():
                 self._counts[f"hit_tokens/{tier}"] += tokens
         else:
             self._counts["failed_loads"] += 1
+            request.may_load = False
             request.forget_stored_blocks()
             request.trace.loaded_tokens = {}
             request.trace.miss = MissReason.LOAD_FAILED
+
+    def update(self, reports: JobReports) -> None:
+        for job in reports.ended:
+            by_tier = self._timed.pop(job, None)
+            if by_tier and job in reports.load_seconds:
+                seconds = reports.load_seconds[job]
+                self._costs.note_copy(_farthest(by_tier), sum(by_tier.values()), seconds)
+
+    def end_step(self) -> None:
+        self._step += 1
+        self._shared.end_step()
 
     def _find(self, request: TrackedRequest) -> _Answer | None:
         """Returns None while the daemon's answer is awaited."""
@@ -154,7 +190,6 @@ class Loads:
         lookups.refresh(request.id)
         if request.id not in lookups:
             if lookups.silent:
-                request.offer.is_trimmed = False
                 request.trace.miss = MissReason.SILENT_DAEMON
                 return _Answer(None)
             if not lookups.has_room(early=False):
@@ -169,7 +204,6 @@ class Loads:
             reason = hit.reason
         else:
             reason = MissReason.SILENT_DAEMON if is_silent else MissReason.NO_DAEMON
-        request.offer.is_trimmed = False
         request.trace.lookup_seconds = lookups.seconds(request.id)
         request.trace.miss = reason or None
 
@@ -182,29 +216,61 @@ class Loads:
             return self._find(request)
         return _Answer(hit)
 
-    def _claim(self, request: TrackedRequest, hit: Hit) -> int | None:
-        """The tokens of the hit to offer, or None if it is worth waiting for more room."""
+    def _claim(self, request: TrackedRequest, hit: Hit) -> int:
+        """The tokens of the hit to offer."""
         offer = request.offer
+        tokens = self._tokens_to_add(request, hit)
+        if not tokens:
+            return 0
+        offer.is_layerwise = self._can_load_layerwise(request, hit, tokens)
+        if self._holds.is_stuck:
+            offer.declined = MissReason.HOLD_LIMIT
+        elif not (request.incoming_handoff or self._is_worth_loading(request, hit, tokens)):
+            offer.declined = MissReason.CHEAPER_TO_COMPUTE
+        return 0 if offer.declined else tokens
+
+    def _tokens_to_add(self, request: TrackedRequest, hit: Hit) -> int:
+        """Less than a block is never worth a load, unless a prefill has computed it."""
+        sizes = self._sizes
         handoff = request.incoming_handoff
-        hit_tokens = handoff.tokens if handoff else hit.tokens
-        # Less than a block is not worth the steps that a load takes, unless a prefill computed it.
-        least = 1 if handoff else self._sizes.block_tokens
+        return planner.offer(
+            sizes,
+            request.tokens,
+            request.offer.local_tokens,
+            hit_tokens=handoff.tokens if handoff else hit.tokens,
+            least=1 if handoff else sizes.block_tokens,
+            room=sizes.engine_blocks,
+        )
 
-        def tokens_within(room: int) -> int:
-            return planner.offer(
-                self._sizes, request.tokens, offer.local_tokens, hit_tokens, least, room
+    def _could_pay(self, tokens: int) -> bool:
+        return self._costs.is_worth_loading(tokens, tier=None, is_layerwise=self.is_layerwise)
+
+    def _is_worth_loading(self, request: TrackedRequest, hit: Hit, tokens: int) -> bool:
+        tier = _farthest(_tokens_by_tier(hit, tokens))
+        return self._costs.is_worth_loading(tokens, tier, is_layerwise=request.offer.is_layerwise)
+
+    def _can_load_layerwise(self, request: TrackedRequest, hit: Hit, tokens: int) -> bool:
+        """A layer writes its new KV before it waits, so no block may be both loaded and written.
+
+        The whole batch waits for such a load, so it must not wait for a peer or a disk in turn.
+        """
+        local_tokens = request.offer.local_tokens
+        end = local_tokens + tokens
+        if not self.is_layerwise or request.incoming_handoff or hit.arriving or end != hit.tokens:
+            return False
+        return (
+            sum(map(len, planner.load_ranges(self._sizes, local_tokens, end))) <= self._holds.room
+        )
+
+    def _note_declined(self, request: TrackedRequest, reason: MissReason) -> None:
+        request.trace.miss = reason
+        if reason is MissReason.CHEAPER_TO_COMPUTE:
+            self._counts["skipped_hits"] += 1
+        else:
+            self._counts["trimmed_hits"] += 1
+            self._throttled.warning(
+                "a hit was not loaded: overdue copies hold too many of the engine's blocks"
             )
-
-        tokens = tokens_within(self._holds.room)
-        if tokens < tokens_within(self._sizes.engine_blocks):
-            # Copies are about to give blocks back. Wait for those under way, but not for new ones.
-            if not offer.behind_job:
-                offer.behind_job = self._holds.newest_job
-            if self._holds.awaits(offer.behind_job):
-                return None
-            offer.is_trimmed = True
-            request.trace.miss = MissReason.HOLD_LIMIT
-        return tokens
 
     def _target(self, request: TrackedRequest) -> Target:
         key_space = request.key_space
@@ -225,6 +291,10 @@ class Loads:
     def _count_handoff(self, request: TrackedRequest, outcome: HandoffOutcome | str) -> None:
         request.trace.handoff = outcome
         self._counts[f"handoffs/{outcome}"] += 1
+
+
+def _farthest(tokens_by_tier: dict[Tier, int]) -> Tier:
+    return next(tier for tier in reversed(Tier) if tokens_by_tier[tier])
 
 
 def _tokens_by_tier(hit: Hit, tokens: int) -> dict[Tier, int]:

@@ -8,6 +8,7 @@ What must stay true:
 - The scheduler waits at most a millisecond a step for the daemon, however many requests there are.
 - A request has at most one open lookup. Their number and the blocks that they pin are limited.
 - Every hit is either released here or handed over to a load.
+- Only `start_on_arrival` may be called from another thread, and it adds only to `_arrived`.
 - After one missed deadline the daemon counts as silent, and gets no new work until it answers.
 """
 
@@ -15,13 +16,15 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..client import Client
 from ..futures import Future
 from ..hits import Hit, PendingHit
 from ..wire import Want
+from . import planner
 from .log import Throttled
-from .planner import Sizes
+from .request import KeySpace
 
 _MOST_OPEN = 32
 _WAIT_SECONDS_PER_STEP = 0.001
@@ -29,10 +32,12 @@ _READERS = 1 << 30  # So many that a hit stays pinned until the scheduler releas
 # Fractions of a hit's lease.
 _RENEW_AFTER = 0.2
 _DISTRUST_AFTER = 0.8
+_FORGET_ARRIVAL_SECONDS = 60.0  # The engine may have refused the request after it arrived.
 
 
 @dataclass
 class _OpenLookup:
+    key_space: KeySpace
     pending: PendingHit
     blocks: int  # the most that it may pin
     renewed_at: float
@@ -57,6 +62,10 @@ class _OpenLookup:
         self._keep_longer_hit()
         return None if self.pending.exception() else self.pending.result()
 
+    def release(self) -> None:
+        for pending in self.all_pending:
+            _release(pending)
+
     def _keep_longer_hit(self) -> None:
         if self.former is None:
             return
@@ -67,6 +76,12 @@ class _OpenLookup:
         else:
             _release(self.former)
         self.former = None
+
+
+class _Arrival(NamedTuple):
+    lookup: _OpenLookup
+    tokens: int
+    last_hash: list[bytes]
 
 
 def _tokens(pending: PendingHit) -> int:
@@ -86,11 +101,14 @@ def _most_pinned(wants: Sequence[Want]) -> int:
 
 
 class Lookups:
-    def __init__(self, client: Client, sizes: Sizes, timeout: float, log: logging.Logger) -> None:
+    def __init__(
+        self, client: Client, sizes: planner.Sizes, timeout: float, log: logging.Logger
+    ) -> None:
         self._client = client
         self._sizes = sizes
         self._timeout = timeout
         self._open: dict[str, _OpenLookup] = {}  # by request
+        self._arrived: dict[str, _Arrival] = {}  # requests that the scheduler has yet to see
         self._wait_left = _WAIT_SECONDS_PER_STEP
         self._probe: Future[None] | None = None
         self._log = log
@@ -115,24 +133,47 @@ class Lookups:
     def has_room(self, *, early: bool) -> bool:
         """Early lookups leave half of each limit to those that the scheduler is waiting for."""
         fraction = 0.5 if early else 1.0
-        blocks = sum(lookup.blocks for lookup in self._open.values())
+        # Unpacking is one step for Python, so the other thread cannot interrupt it.
+        lookups = [*self._open.values(), *(arrival.lookup for arrival in [*self._arrived.values()])]
+        blocks = sum(lookup.blocks for lookup in lookups)
         return (
-            len(self._open) < _MOST_OPEN * fraction
-            and blocks < self._sizes.engine_blocks * fraction
+            len(lookups) < _MOST_OPEN * fraction and blocks < self._sizes.engine_blocks * fraction
         )
 
-    def start(self, request_id: str, wants: Sequence[Want], former: Sequence[Want] = ()) -> None:
-        """`former` is the same lookup under the namespace's former name. The longer hit wins."""
-        pending = self._client.lookup(wants, readers=_READERS)
-        lookup = _OpenLookup(pending, _most_pinned(wants), time.monotonic())
-        if former:
-            lookup.former = self._client.lookup(former, readers=_READERS)
+    def start(
+        self, request_id: str, key_space: KeySpace, hashes: Sequence[bytes], tokens: int
+    ) -> None:
+        self._open[request_id] = self._look_up(key_space, hashes, tokens)
+
+    def start_on_arrival(
+        self, request_id: str, key_space: KeySpace, hashes: Sequence[bytes], tokens: int
+    ) -> None:
+        """For the thread that receives requests while the scheduler's is busy with a step."""
+        if self._probe is None and request_id not in self._arrived and self.has_room(early=True):
+            lookup = self._look_up(key_space, hashes, tokens)
+            self._arrived[request_id] = _Arrival(lookup, tokens, list(hashes[-1:]))
+
+    def adopt(self, request_id: str, hashes: Sequence[bytes], tokens: int) -> None:
+        """The scheduler has the request now. Its lookup, if it has one, counts as open."""
+        arrival = self._arrived.pop(request_id, None)
+        if arrival is None:
+            return
+        if arrival.tokens == tokens and arrival.last_hash == list(hashes[-1:]):
+            self.close(request_id)
+            self._open[request_id] = arrival.lookup
+        else:  # It is of a request that the engine has refused, and whose id was used again.
+            arrival.lookup.release()
+
+    def start_with_ticket(
+        self, request_id: str, key_space: KeySpace, wants: Sequence[Want], ticket: str
+    ) -> None:
+        pending = self._client.pull(ticket, wants, readers=_READERS)
+        lookup = _OpenLookup(key_space, pending, _most_pinned(wants), time.monotonic())
         self._open[request_id] = lookup
 
-    def start_with_ticket(self, request_id: str, wants: Sequence[Want], ticket: str | None) -> None:
-        """The daemon hears of a missing ticket too, so that it counts the miss and names it."""
-        pending = self._client.pull(ticket or "", wants, readers=_READERS)
-        self._open[request_id] = _OpenLookup(pending, _most_pinned(wants), time.monotonic())
+    def key_space(self, request_id: str) -> KeySpace | None:
+        lookup = self._open.get(request_id)
+        return lookup.key_space if lookup else None
 
     def is_former(self, request_id: str) -> bool:
         return self._open[request_id].is_former
@@ -182,10 +223,23 @@ class Lookups:
     def close(self, request_id: str) -> None:
         lookup = self._open.pop(request_id, None)
         if lookup:
-            for pending in lookup.all_pending:
-                _release(pending)
+            lookup.release()
 
     def end_step(self) -> None:
         self._wait_left = _WAIT_SECONDS_PER_STEP
         for request_id in list(self._open):
             self.refresh(request_id)
+        for request_id, arrival in self._arrived.copy().items():
+            if time.monotonic() > arrival.lookup.renewed_at + _FORGET_ARRIVAL_SECONDS:
+                self._arrived.pop(request_id).lookup.release()
+
+    def _look_up(self, key_space: KeySpace, hashes: Sequence[bytes], tokens: int) -> _OpenLookup:
+        """It asks under the namespace's former name too, if there is one. The longer hit wins."""
+        wants = planner.wants(self._sizes, key_space.namespaces, hashes, tokens)
+        pending = self._client.lookup(wants, readers=_READERS)
+        lookup = _OpenLookup(key_space, pending, _most_pinned(wants), time.monotonic())
+        if key_space.former_name:
+            namespaces = key_space.under(key_space.former_name)
+            former = planner.wants(self._sizes, namespaces, hashes, tokens)
+            lookup.former = self._client.lookup(former, readers=_READERS)
+        return lookup

@@ -20,6 +20,9 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     log_requests: bool = False
     gpu_export: Literal["ipc", "fd"] = "ipc"
     compat_id: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+    min_hit_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None  # None: by measured rates
+    load: Literal["async", "layerwise"] = "async"
+    store: Literal["all", "prompt"] = "all"
 
     def connect(self) -> Client:
         """An engine starts without a daemon too, and caches once one appears."""

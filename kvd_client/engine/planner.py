@@ -24,6 +24,14 @@ class Group(NamedTuple):
     retained: int = 0  # the tokens before a position that computing it needs; 0 for all
     is_state: bool = False  # a block is a recurrent state, which is good for one position only
 
+    @property
+    def window_blocks(self) -> int:
+        """The blocks before a hit's end that a lookup pins, or 0 for all.
+
+        The engine must run the last token, so a window reaches one token further back.
+        """
+        return self.blocks_in(self.retained + 1) if self.retained else 0
+
     def first_needed(self, tokens: int) -> int:
         """The first block that is needed to compute on from `tokens`."""
         if not self.retained:
@@ -50,6 +58,9 @@ class Sizes(NamedTuple):
     drops_last_block: bool = False
     held_back: int = 1  # prompt tokens that a decoder computes itself
     hash_lookahead: int = 0  # tokens after a block that its hash covers too
+    has_prefix_cache: bool = False  # whether the engine shares loaded blocks between requests
+    # Sliding windows are stored every this many tokens too. 0 is for never, and None for always.
+    window_interval: int | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -66,7 +77,7 @@ class Sizes(NamedTuple):
 
 
 def hold_limit(sizes: Sizes) -> int:
-    """The most engine blocks that copies may hold.
+    """The most engine blocks that the daemon may be copying at one time.
 
     While kvd copies a block, the engine cannot reuse it. So that a frozen daemon stops no request,
     kvd leaves enough blocks free for the longest one. It may always hold half, though.
@@ -79,8 +90,7 @@ def wants(
 ) -> list[Want]:
     """The lookup for a request, with one `Want` for each group.
 
-    The engine must run the last token. So a state must stop short of that token, and a window must
-    reach one token further back.
+    The engine must run the last token, so a state must stop short of that token.
     """
     result = []
     for group, namespace in zip(sizes.groups, namespaces, strict=True):
@@ -90,7 +100,7 @@ def wants(
             beyond = 0
         else:
             usable_tokens = request_tokens
-            window = group.blocks_in(group.retained + 1) if group.retained else 0
+            window = group.window_blocks
             beyond = 1 if sizes.drops_last_block else 0
         blocks = min(usable_tokens // group.block_tokens, MAX_BLOCKS)
         keys = group.keys(hashes, 0, blocks)

@@ -6,6 +6,8 @@ Most requests take one of two paths, depending on whether kvd has a prefix of th
                  |                                ^
                  +--------------------------------+
 
+A layerwise load runs within the request's first step, so that request goes from WAITING to LOADED.
+
 An engine may ask about a waiting request many times before it has room for it. It asks again after
 it has taken a request's blocks away, as in a preemption or a cache reset, and after a failed load.
 Each time the request is back in WAITING. A request can finish in any state, since it can be
@@ -32,14 +34,14 @@ from msgspec.structs import replace
 from ..futures import Future
 from ..layout import Namespace
 from ..wire import Issued
-from .trace import RequestTrace, Tier
+from .trace import MissReason, RequestTrace, Tier
 
 
 class RequestState(StrEnum):
     QUEUED = auto()  # It has arrived, and kvd has not looked at it yet.
     WAITING = auto()  # It waits for the engine to admit it. A lookup may be open.
     LOADING = auto()  # The daemon may be writing to its blocks.
-    LOADED = auto()  # Its load has succeeded, and it has not run since.
+    LOADED = auto()  # Its load has succeeded or is layerwise, and it has not run since.
     COMPUTING = auto()  # The engine has run it. Its full blocks are stored.
     BYPASSED = auto()  # kvd neither loads nor stores for it.
     FINISHED = auto()
@@ -49,6 +51,7 @@ class RequestEvent(StrEnum):
     LOOK_AHEAD = auto()  # kvd looks at the request before the engine asks about it.
     OFFER = auto()  # The engine asks how many tokens kvd can load.
     START_LOAD = auto()
+    START_LAYERWISE_LOAD = auto()
     LOAD_SUCCEEDED = auto()
     LOAD_FAILED = auto()
     COMPUTE = auto()  # The engine runs the request in this step.
@@ -67,6 +70,7 @@ _TRANSITIONS: Mapping[RequestState, Mapping[RequestEvent, RequestState]] = {
     RequestState.WAITING: {
         RequestEvent.OFFER: RequestState.WAITING,
         RequestEvent.START_LOAD: RequestState.LOADING,
+        RequestEvent.START_LAYERWISE_LOAD: RequestState.LOADED,
         RequestEvent.COMPUTE: RequestState.COMPUTING,
         RequestEvent.FINISH: RequestState.FINISHED,
     },
@@ -146,6 +150,7 @@ class Decode:
     handoff: Handoff | None  # None if the request cannot use one
     ticket: str | None  # None if the caller's was missing or malformed
     is_presented: bool = False
+    is_malformed: bool = False
 
 
 @dataclass
@@ -154,20 +159,23 @@ class Offer:
 
     local_tokens: int = 0  # which the engine's own prefix cache has
     tokens: int = 0  # which kvd can add to those
-    is_trimmed: bool = False  # The limit on held blocks has cut the hit short.
-    behind_job: int | None = None  # The request waits for room until this job has ended.
+    is_layerwise: bool = False  # If so, the request need not wait outside the batch.
+    declined: MissReason | None = None  # why a hit was not offered
+    leader_id: str | None = None  # the request for whose load this one waits
+    waited_with: int | None = None  # `local_tokens` when it last waited for another's load
 
 
 @dataclass(frozen=True)
 class StartedLoad:
     started_at: float
+    step: int | None  # None if the steps that it sits out are not counted
     tokens: dict[Tier, int]
     is_handoff: bool
 
 
 @dataclass(eq=False)
 class TrackedRequest:
-    """All that kvd knows of one request. The shim keeps `tokens` and `hashes` up to date."""
+    """All that kvd knows of one request. The shim keeps its tokens and hashes up to date."""
 
     id: str
     tokens: int = 0  # the prompt and what has been generated
@@ -175,10 +183,14 @@ class TrackedRequest:
     may_load: bool = True
     prefill: Prefill | None = None
     decode: Decode | None = None  # until the ticket has been used
+    prompt_tokens: int = 0
+    stores_output: bool = True
 
     key_space: KeySpace | None = field(default=None, init=False)  # None if kvd cannot name its KV
     # For each group, the leading blocks that the daemon has, or has been sent.
     stored_blocks: list[int] = field(default_factory=list, init=False)
+    last_store: int | None = field(default=None, init=False)  # the job's number
+    shared_tokens: int = field(default=0, init=False)  # where it parts from an earlier request
     offer: Offer = field(default_factory=Offer, init=False)
     latest_load: StartedLoad | None = field(default=None, init=False)
     trace: RequestTrace = field(default_factory=RequestTrace, init=False)
@@ -192,6 +204,9 @@ class TrackedRequest:
     def incoming_handoff(self) -> Handoff | None:
         """What a prefill has computed for this request, until its ticket has been used."""
         return self.decode.handoff if self.decode else None
+
+    def storable(self, computed_tokens: int) -> int:
+        return computed_tokens if self.stores_output else min(computed_tokens, self.prompt_tokens)
 
     def advance(self, event: RequestEvent) -> bool:
         """Changes the state. Returns False if the event is not allowed in the present one."""

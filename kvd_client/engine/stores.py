@@ -1,8 +1,8 @@
 """Chooses the blocks of a request to store in one step.
 
 `TrackedRequest.stored_blocks` marks, for each group, how far the daemon has the request. A plan
-takes what lies between that mark and the computed tokens, and moves the mark on. What does not fit
-within the limit on held blocks is left for a later step.
+takes what lies between that mark and the computed tokens, and moves the mark on. Of a sliding
+window's blocks it takes only those that `windows.py` chooses.
 
 What must stay true:
 
@@ -14,7 +14,7 @@ What must stay true:
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import planner
+from . import planner, windows
 from .jobs import NULL_BLOCK, StorePart
 from .request import Prefill, TrackedRequest
 
@@ -47,52 +47,44 @@ def is_due(sizes: planner.Sizes, request: TrackedRequest, computed_tokens: int) 
     )
 
 
-def owed(sizes: planner.Sizes, request: TrackedRequest) -> int:
-    """The number of blocks that a hand-off has yet to store."""
-    prefill = request.prefill
-    if prefill is None or prefill.is_stored:
-        return 0
-    return sum(
-        1 if group.is_state else max(1, group.blocks_in(prefill.handoff.tokens) - stored)
-        for group, stored in zip(sizes.groups, request.stored_blocks, strict=True)
-    )
-
-
 class StorePlan:
-    """Collects at most `room` blocks of one request in `parts`."""
+    """Collects blocks of one request in `parts`."""
 
     def __init__(
-        self, sizes: planner.Sizes, request: TrackedRequest, table: Sequence[list[int]], room: int
+        self, sizes: planner.Sizes, request: TrackedRequest, table: Sequence[list[int]]
     ) -> None:
         self.parts: list[StorePart] = []
         self._sizes = sizes
+        self._request = request
         self._hashes = request.hashes
         self._stored = request.stored_blocks  # the request's own list, which the plan updates
         self._table = table
-        self._room = room
 
     def add_blocks(self, computed_tokens: int) -> None:
         """Adds the full blocks of the attention groups."""
         for number, group in enumerate(self._sizes.groups):
             if group.is_state:
                 continue
-            block_ids = self._table[number]
             stored = self._stored[number]
             ready = planner.store_range(group, stored, computed_tokens, len(self._hashes))
-            # Blocks that have left the window come before all the others.
-            start = ready.start + block_ids[ready.start : ready.stop].count(NULL_BLOCK)
-            stop = min(ready.stop, start + self._room)
-            if start < stop:
-                keys = group.keys(self._hashes, start, stop)
-                self._add(number, start, keys, block_ids[start:stop])
-            self._stored[number] = max(stored, stop)
+            for blocks in windows.worth_storing(self._sizes, group, self._request, ready):
+                self._add_range(number, blocks)
+            self._stored[number] = max(stored, ready.stop)
+
+    def add_last_windows(self, computed_tokens: int) -> None:
+        """Adds what a next turn needs of the sliding windows, once the request has ended."""
+        for number, group in enumerate(self._sizes.groups):
+            if not group.is_state:
+                blocks = windows.at_the_end(self._sizes, group, self._request, computed_tokens)
+                ready = planner.store_range(group, blocks.start, computed_tokens, len(self._hashes))
+                self._add_range(number, range(blocks.start, min(blocks.stop, ready.stop)))
 
     def add_states(self, states: Sequence[SavedState]) -> None:
         """Adds the states that lie on the edge of a block, and so have a hash."""
         for state in states:
             group = self._sizes.groups[state.group]
             blocks, extra_tokens = divmod(state.tokens, group.block_tokens)
-            if not self._room or extra_tokens or blocks == self._stored[state.group]:
+            if extra_tokens or blocks == self._stored[state.group]:
                 continue
             keys = group.keys(self._hashes, blocks - 1, blocks)
             if keys:
@@ -105,7 +97,7 @@ class StorePlan:
         if computed_tokens < tokens or (self._sizes.has_states and computed_tokens != tokens):
             return
         tails = self._tails(prefill)
-        if tails is None or len(tails) > self._room:
+        if tails is None:
             return
         for tail in tails:
             self._add(tail.group, tail.start, tail.keys, tail.block_ids)
@@ -131,6 +123,17 @@ class StorePlan:
                 tails.append(_Tail(number, full_blocks - 1, keys, needed[-1:], is_full=True))
         return tails
 
+    def _add_range(self, number: int, blocks: range) -> None:
+        block_ids = self._table[number][blocks.start : max(blocks.start, blocks.stop)]
+        # Blocks that have left the window come before all the others.
+        gone = block_ids.count(NULL_BLOCK)
+        if gone < len(block_ids):
+            start = blocks.start + gone
+            keys = self._sizes.groups[number].keys(
+                self._hashes, start, blocks.start + len(block_ids)
+            )
+            self._add(number, start, keys, block_ids[gone:])
+
     def _add(self, number: int, start: int, keys: list[bytes], block_ids: list[int]) -> None:
         group = self._sizes.groups[number]
         parent = group.keys(self._hashes, start - 1, start)[0] if start else None
@@ -138,4 +141,3 @@ class StorePlan:
             number, keys, parent, chained=not group.retained, block_ids=block_ids, start=start
         )
         self.parts.append(part)
-        self._room -= len(block_ids)

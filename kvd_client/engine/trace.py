@@ -16,6 +16,7 @@ class MissReason(StrEnum):
     """The shim's own reasons why a hit was not longer. The daemon's come in `Hit.reason`."""
 
     CHANGED_WEIGHTS = "changed_weights"
+    CHEAPER_TO_COMPUTE = "cheaper_to_compute"
     HOLD_LIMIT = "hold_limit"
     LOAD_FAILED = "load_failed"
     NO_DAEMON = "no_daemon"

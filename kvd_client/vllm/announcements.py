@@ -11,6 +11,7 @@ What must stay true:
 - The engine can go idle, even beside a busy neighbour. Otherwise it could not pause.
 """
 
+import dataclasses
 import math
 import time
 from itertools import groupby, islice
@@ -20,13 +21,16 @@ import msgspec
 from vllm.distributed import kv_events
 
 from ..client import Client
-from ..engine.jobs import StorePart
+from ..engine.jobs import StoreJob, StorePart
+from ..engine.planner import Sizes
+from ..engine.request import TrackedRequest
 from ..events import BlockRemoved, BlockStored, Change
 from ..futures import Future
 from ..wire import About, Changes
 from . import compat
 
 _BATCH_BLOCKS = 512
+_LONGEST_ADAPTER_NAME = 1024
 _PROMISE_SECONDS = 1.0  # The engine steps this long for an answer that the daemon says comes soon.
 _LINGER_SECONDS = 0.1  # It steps this long after a copy, whose events come a moment later.
 
@@ -40,6 +44,22 @@ class _Announced(NamedTuple):
 class _Source(NamedTuple):
     boot: int | None
     namespace: str
+
+
+def describe_store(
+    job: StoreJob, request: Any, tracked: TrackedRequest, sizes: Sizes, kv_cache_manager: Any
+) -> StoreJob:
+    lora = request.lora_request
+    lora_name = lora.name[:_LONGEST_ADAPTER_NAME] if lora else None
+    parts = []
+    for part in job.parts:
+        if tracked.prefill and part.hashes == [tracked.prefill.handoff.tail]:
+            parts.append(part)  # A partial block is never announced.
+            continue
+        kind, window = kv_cache_manager.kv_cache_event_metadata[part.group]
+        about = About(b"", lora_name, kind, window)
+        parts.append(describe(part, request, sizes.groups[part.group].block_tokens, about))
+    return dataclasses.replace(job, parts=parts)
 
 
 def describe(part: StorePart, request: Any, block_tokens: int, about: About) -> StorePart:

@@ -18,6 +18,9 @@ class VllmBlocks:
     def retain(self, block_ids: Sequence[int]) -> None:
         self._pool.touch([self._pool.blocks[block_id] for block_id in block_ids])
 
+    def references(self, block_id: int) -> int:
+        return int(self._pool.blocks[block_id].ref_cnt)
+
     def release(self, block_ids: Sequence[int]) -> None:
         """Frees them in reverse order, so that vLLM evicts the tail of a prefix first."""
         self._pool.free_blocks([self._pool.blocks[block_id] for block_id in reversed(block_ids)])

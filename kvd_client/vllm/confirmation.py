@@ -1,31 +1,55 @@
 """Holds a step's stores back until vLLM has accepted the step's output.
 
-With fault-tolerant expert parallelism, a forward pass that has lost a peer runs to its end with
-wrong KV. vLLM finds out only when it reads the output, and then recovers without applying it.
+A forward pass can run to its end with wrong KV: after a layerwise load has failed, or when
+fault-tolerant expert parallelism has lost a peer. That shows only in the step's output.
 """
 
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..engine.holds import Holds
-from .metadata import Store
+from ..engine.jobs import StoreJob
+from ..engine.outbox import Outbox
+from ..engine.request import TrackedRequest
+from .metadata import JobNote
+
+
+class PlannedStore(NamedTuple):
+    request: TrackedRequest
+    job: StoreJob
+    note: JobNote
 
 
 class UnconfirmedStores:
-    def __init__(self, holds: Holds) -> None:
-        self._holds = holds
-        self._steps: deque[tuple[Any, list[Store]]] = deque()
+    def __init__(self, outbox: Outbox[JobNote]) -> None:
+        self._outbox = outbox
+        self._planned: list[PlannedStore] = []  # for the next step
+        self._steps: deque[tuple[Any, list[PlannedStore]]] = deque()
 
-    def hold_back(self, step: Any, stores: list[Store]) -> None:
-        self._steps.append((step, stores))
+    def put(self, request: TrackedRequest, job: StoreJob, note: JobNote) -> None:
+        self._planned.append(PlannedStore(request, job, note))
 
-    def confirm(self, succeeded: Any) -> list[Store]:
-        """Returns the step's stores. Outputs come in order, so the steps before it have failed."""
+    def end_step(self, step: Any) -> None:
+        self._steps.append((step, self._planned))
+        self._planned = []
+
+    def confirm(self, succeeded: Any) -> None:
+        """Passes the step's stores on. Outputs come in order, so earlier steps have failed."""
         if not any(step is succeeded for step, _ in self._steps):
-            return []  # vLLM's recovery has made this step up, to pass on finished copies.
+            return  # It has been discarded, or vLLM's recovery has made it up.
         while True:
             step, stores = self._steps.popleft()
             if step is succeeded:
-                return stores
-            for store in stores:
-                self._holds.give_back(store.job.number)
+                break
+            self._drop(stores)
+        for store in stores:
+            self._outbox.put(*store)
+
+    def discard_all(self) -> None:
+        self.end_step(None)
+        while self._steps:
+            _, stores = self._steps.popleft()
+            self._drop(stores)
+
+    def _drop(self, stores: list[PlannedStore]) -> None:
+        for store in stores:
+            self._outbox.drop(store.request, store.job)

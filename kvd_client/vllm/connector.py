@@ -62,6 +62,11 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
         return compat.kv_cache_access(by_descriptor=chosen.gpu_export == "fd")
 
     @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
+        """A CUDA graph of the whole model would not stop between layers."""
+        return options.parse(extra_config).load == "layerwise"
+
+    @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
         """vLLM asks only if sleep mode is on. Unlike False, an error can name the fix."""
         support.check_sleep_mode(options.parse(kv_transfer_config.kv_connector_extra_config))
@@ -120,11 +125,10 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        for load in self._get_connector_metadata().loads:
-            self._worker.load(load)
+        """vLLM often calls this only after the forward pass, so loads start with the step."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request waits outside the batch until its whole load has ended."""
+        self._worker.wait_for_layer(layer_name)
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
@@ -165,6 +169,8 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
                 'kvd set kv_load_failure_policy to "recompute", '
                 "so that a failed load fails no request"
             )
+        if not running.has_multi_connector:
+            running.free_blocks_at_once()
         sizes = groups.sizes_of(self._vllm_config, self._kv_cache_config)
         self._scheduler = SchedulerHalf(self._vllm_config, chosen, sizes, kv_cache_manager, running)
 
@@ -175,7 +181,7 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         tokens = self._scheduler.offer(request.request_id, num_computed_tokens)
-        return tokens, bool(tokens)
+        return tokens, bool(tokens) and not self._scheduler.is_layerwise(request.request_id)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.allocated(request.request_id, num_external_tokens)
@@ -211,7 +217,8 @@ class KvdConnector(KVConnectorBase_V1, SupportsHMA):
     request_finished_all_groups = request_finished
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.holds.ending_soon
+        """While this is true, a full engine lets requests wait instead of preempting one."""
+        return self._scheduler.is_worth_waiting_for_blocks
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.needs_steps

@@ -19,6 +19,8 @@ def sizes_of(config: Any, cache_config: Any) -> Sizes:
         drops_last_block=compat.drops_last_block(config),
         held_back=max(1, config.num_prefill_lookahead_tokens),
         hash_lookahead=compat.hash_lookahead(config),
+        has_prefix_cache=config.cache_config.enable_prefix_caching,
+        window_interval=config.cache_config.prefix_cache_retention_interval,
     )
 
 

@@ -57,7 +57,9 @@ class TransferParams:
         if not is_decode or self._is_prefill(request):
             return None
         ticket = request.kv_transfer_params.get(TICKET)
-        return Decode(self._handoff_of(request), ticket if tickets.holder_of(ticket) else None)
+        if tickets.holder_of(ticket):
+            return Decode(self._handoff_of(request), ticket)
+        return Decode(self._handoff_of(request), None, is_malformed=ticket is not None)
 
     def for_response(self, request: Any, ticket: str | None) -> dict[str, Any] | None:
         """A prefill answers even with no ticket, or a router would pass the caller's params on."""

@@ -27,17 +27,21 @@ def adapter_key(lora_request: Any) -> AdapterKey:
     return AdapterKey(lora_request.lora_int_id, lora_request.lora_name, lora_request.lora_path)
 
 
-@dataclass
-class Load:
-    job: LoadJob
+class JobNote(NamedTuple):
+    """What a worker needs to know of the time when a job was planned."""
+
     lora_request: Any  # so that the worker can check the salt in the job's target
+    resets: int  # of vLLM's prefix cache. A sleep follows a reset, and discards all blocks.
 
 
-@dataclass
-class Store:
+class Load(NamedTuple):
+    job: LoadJob
+    note: JobNote
+
+
+class Store(NamedTuple):
     job: StoreJob
-    lora_request: Any
-    predates_reset: bool = False  # A sleep may have followed that reset, and discarded the blocks.
+    note: JobNote
 
 
 @dataclass
@@ -46,6 +50,7 @@ class Jobs(KVConnectorMetadata):
 
     loads: list[Load] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
+    resets: int = 0  # of vLLM's prefix cache, so far
     # The number of a call for `Report`s, repeated until all are in. vLLM's handshake cannot carry
     # them: it happens once, and under MultiConnector it serves one connector alone.
     inquiry: int | None = None
@@ -79,6 +84,7 @@ class Outcomes(KVConnectorWorkerMetadata):
     adapters: list[tuple[AdapterKey, Salt]] = field(default_factory=list)
     wants_inquiry: bool = False
     stopped_storing: bool = False
+    skips_layers: bool = False  # The forward pass does not wait for every layer's load.
 
     def aggregate(self, other: "Outcomes") -> "Outcomes":
         return Outcomes(
@@ -87,4 +93,5 @@ class Outcomes(KVConnectorWorkerMetadata):
             adapters=self.adapters + other.adapters,
             wants_inquiry=self.wants_inquiry or other.wants_inquiry,
             stopped_storing=self.stopped_storing or other.stopped_storing,
+            skips_layers=self.skips_layers or other.skips_layers,
         )

@@ -12,33 +12,32 @@ What must stay true:
 - Workers report only in a step, so the engine keeps stepping while a report is due.
 """
 
-import dataclasses
 import time
 import weakref
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..engine.jobs import StoreJob, StorePart
+from ..engine.jobs import LoadJob
 from ..engine.planner import Sizes
 from ..engine.request import RequestState, TrackedRequest
 from ..engine.stores import SavedState
 from ..engine.trace import RequestTrace
 from ..engine.tracker import RequestTracker
-from ..wire import About
-from . import compat, handoffs, media
-from .announcements import Announcements, describe
+from . import compat, handoffs, layerwise, media
+from .announcements import Announcements, describe_store
 from .blocks import VllmBlocks
+from .clock import StepClock
 from .compat.engine import Engine
 from .confirmation import UnconfirmedStores
 from .log import log
-from .metadata import Jobs, Load, Outcomes, Store
+from .metadata import JobNote, Jobs, Load, Outcomes, Store
 from .options import Options
 from .sharing import Scope, Sharing
 from .stats import Stats, Tally
 
 _REST_SECONDS = 0.5  # between the steps that an idle engine takes for overdue copies
-_LONGEST_ADAPTER_NAME = 1024
 
 
 @dataclass
@@ -50,6 +49,7 @@ class _Request:
     def sync(self) -> None:
         """Passes on what changes as the request generates tokens."""
         self.tracked.tokens = self.vllm.num_tokens
+        self.tracked.prompt_tokens = self.vllm.num_prompt_tokens
         self.tracked.hashes = self.vllm.block_hashes
 
 
@@ -62,13 +62,16 @@ class SchedulerHalf:
         self._sizes = sizes
         self._manager = manager
         self._client = options.connect()
-        self._tracker = RequestTracker(
+        self._engine = engine
+        self._ranks = config.parallel_config.world_size
+        self._tracker: RequestTracker[JobNote] = RequestTracker(
             self._client,
             sizes,
             VllmBlocks(manager),
-            ranks=config.parallel_config.world_size,
+            ranks=self._ranks,
             lookup_timeout=options.lookup_timeout,
             log=log,
+            min_hit_tokens=options.min_hit_tokens,
         )
         self.holds = self._tracker.holds
         self._params = handoffs.TransferParams(
@@ -80,21 +83,24 @@ class SchedulerHalf:
         self._sharing = Sharing(config, self._client, engine, manager.block_pool)
         self._media = media.Watch(config)
         self._requests: dict[str, _Request] = {}
-        self._jobs = Jobs()  # for the step that is being planned
-        self._stepped_at = 0.0
+        self._clock = StepClock()
+        self._resets = 0
         self._tally = Tally()
 
         # vLLM's requests, from their load until they run. One that is aborted meanwhile keeps its
         # blocks until the load has ended, so this cannot be read from the states of live requests.
         self._given_a_load: weakref.WeakSet[Any] = weakref.WeakSet()
         engine.let_resets_succeed(self._given_a_load, self.holds.block_ids)
-        compat.after_local_reset(manager.block_pool, self._mark_unsent_stores)
+        compat.after_local_reset(manager.block_pool, self._count_reset)
+        engine.after_arrival(self._look_up_on_arrival)
+        engine.before_output(self._check_output)
+        engine.before_finish(self._store_the_rest)
 
         self._unconfirmed: UnconfirmedStores | None = None
-        self._confirmed: list[Store] = []
-        if compat.may_discard_steps(config):
-            self._unconfirmed = UnconfirmedStores(self.holds)
-            engine.before_output(self._confirm)
+        self._has_layerwise_loads = layerwise.applies(config, options, sizes, engine)
+        self._tracker.load_layerwise(self._has_layerwise_loads)
+        if self._has_layerwise_loads or compat.may_discard_steps(config):
+            self._unconfirmed = UnconfirmedStores(self._tracker.outbox)
 
         self._announcements: Announcements | None = None
         if config.kv_events_config and config.kv_events_config.enable_kv_cache_events:
@@ -116,17 +122,25 @@ class SchedulerHalf:
         if self.holds.ending_soon:
             return True
         # An idle engine that has been woken takes one step for its overdue copies too.
-        has_rested = time.monotonic() > self._stepped_at + _REST_SECONDS
+        has_rested = time.monotonic() > self._clock.planned_at + _REST_SECONDS
         return has_rested and self.holds.held > 0 and not self._tracker.is_daemon_silent
+
+    @property
+    def is_worth_waiting_for_blocks(self) -> bool:
+        return self._tracker.is_worth_waiting_for_blocks
 
     def add(self, vllm_request: Any) -> None:
         tracked = TrackedRequest(vllm_request.request_id)
         is_cacheable = self._is_cacheable(vllm_request)
         if is_cacheable:
             tracked.may_load = compat.may_load(vllm_request)
+            # A streaming session may take back the last token that it sampled.
+            tracked.stores_output = self._options.store == "all" and not vllm_request.resumable
             tracked.prefill = self._params.prepare_prefill(vllm_request)
             tracked.decode = self._params.read_decode(vllm_request)
-        self._requests[tracked.id] = _Request(vllm_request, tracked)
+        request = _Request(vllm_request, tracked)
+        request.sync()
+        self._requests[tracked.id] = request
         self._tracker.add(tracked, is_cacheable=is_cacheable)
         if is_cacheable:
             self._look_ahead()
@@ -145,7 +159,14 @@ class SchedulerHalf:
         if local_tokens and not self._sharing.trusts_local_hit(request.vllm):
             scope = None
         self._set_scope(request, scope)
-        return self._tracker.offer(request.tracked, local_tokens)
+        tokens = self._tracker.offer(request.tracked, local_tokens)
+        if tokens:
+            self._engine.drop_stale_reservations(self._given_a_load)
+        return tokens
+
+    def is_layerwise(self, request_id: str) -> bool:
+        """Whether the request can run in this step if it takes the tokens just offered."""
+        return self._requests[request_id].tracked.offer.is_layerwise
 
     def allocated(self, request_id: str, claimed_tokens: int) -> None:
         """vLLM calls this as it admits a request, and again with no tokens after its load."""
@@ -156,7 +177,7 @@ class SchedulerHalf:
         job = self._tracker.admit(request.tracked, claimed_tokens)
         if job:
             self._given_a_load.add(request.vllm)
-            self._jobs.loads.append(Load(job, request.vllm.lora_request))
+            self._tracker.outbox.put(request.tracked, job, self._note_on(request))
 
     def trace(self, request_id: str) -> RequestTrace:
         return self._requests[request_id].tracked.trace
@@ -168,9 +189,7 @@ class SchedulerHalf:
         states: Mapping[str, Sequence[SavedState]],
     ) -> Jobs:
         """Plans the stores of the step, and returns all its jobs. The mappings are by request."""
-        request_ids = scheduled_tokens.keys() | states.keys()
-        prefills_first = sorted(request_ids, key=self._tracker.is_prefill, reverse=True)
-        for request_id in prefills_first:
+        for request_id in {**scheduled_tokens, **states}:
             request = self._find(request_id)
             if request is None:
                 continue
@@ -180,17 +199,18 @@ class SchedulerHalf:
                     self._begin_computing(request)
                 computed_tokens = request.vllm.num_computed_tokens + scheduled_tokens[request_id]
             self._store(request, computed_tokens, states.get(request_id, ()))
-        self._stepped_at = time.monotonic()
-        self._tracker.end_step()
-        self._look_ahead()
-
-        jobs = self._jobs
-        self._jobs = Jobs()
-        self._sharing.end_step(jobs, computes=bool(scheduled_tokens))
+        self._clock.plan(step)
         if self._unconfirmed:
-            self._unconfirmed.hold_back(step, jobs.stores)
-            jobs.stores = self._confirmed
-            self._confirmed = []
+            self._unconfirmed.end_step(step)
+
+        jobs = Jobs(resets=self._resets)
+        for job, note in self._tracker.end_step(running_requests=len(scheduled_tokens)):
+            if isinstance(job, LoadJob):
+                jobs.loads.append(Load(job, note))
+            else:
+                jobs.stores.append(Store(job, note))
+        self._look_ahead()
+        self._sharing.end_step(jobs, computes=bool(scheduled_tokens))
         return jobs
 
     def update(
@@ -203,6 +223,9 @@ class SchedulerHalf:
             if request and request.tracked.state is RequestState.LOADING:
                 self._tracker.end_load(request.tracked, succeeded=request_id not in failed)
         if outcomes:
+            if outcomes.skips_layers:
+                self._tracker.load_layerwise(False)
+                layerwise.warn_of("a model or kernel that does not wait for each layer's KV")
             self._sharing.update(outcomes)
             self._tracker.update(outcomes.jobs)
 
@@ -213,11 +236,8 @@ class SchedulerHalf:
             return self._params.for_response(vllm_request, None)
         request.sync()
         tracked = request.tracked
-        if tracked.state is RequestState.COMPUTING:
-            # With async scheduling a block's hash comes a step after its KV, so one may be left.
-            computed_tokens = vllm_request.num_computed_tokens - vllm_request.num_in_flight_tokens
-            self._store(request, computed_tokens, ())
-        ticket = self._tracker.finish(tracked, succeeded=handoffs.has_succeeded(vllm_request))
+        succeeded = handoffs.has_succeeded(vllm_request)
+        ticket = self._tracker.finish(tracked, succeeded=succeeded, ending=_ending_of(vllm_request))
         if self._options.log_requests:
             line = tracked.trace.line(vllm_request.num_prompt_tokens)
             log.info("kvd request %s: %s", tracked.id, line)
@@ -262,6 +282,23 @@ class SchedulerHalf:
             key_space = scope.key_space(request.vllm) if scope else None
             self._tracker.set_key_space(request.tracked, key_space)
 
+    def _look_up_on_arrival(self, vllm_request: Any) -> None:
+        """This runs on another thread, so it takes only requests with the usual key space."""
+        era = self._sharing.era
+        is_special = (
+            vllm_request.lora_request
+            or vllm_request.mm_features
+            or vllm_request.kv_transfer_params
+            or vllm_request.resumable
+        )
+        if era and vllm_request.block_hashes and not is_special and compat.may_load(vllm_request):
+            self._tracker.look_up_on_arrival(
+                vllm_request.request_id,
+                Scope.without_adapter(era).key_space(vllm_request),
+                vllm_request.block_hashes,
+                vllm_request.num_tokens,
+            )
+
     def _look_ahead(self) -> None:
         while True:
             tracked = self._tracker.next_to_look_ahead()
@@ -282,40 +319,65 @@ class SchedulerHalf:
             # vLLM does not tell `offer` of a local hit of less than a block.
             self._set_scope(request, None)
 
-    def _store(self, request: _Request, computed_tokens: int, states: Sequence[SavedState]) -> None:
-        if request.vllm.resumable:
-            # A streaming session may take back the last token that it sampled.
-            prompt_tokens = request.vllm.num_prompt_tokens
-            computed_tokens = min(computed_tokens, prompt_tokens)
-            states = [state for state in states if state.tokens <= prompt_tokens]
-        if not (states or self._tracker.is_store_due(request.tracked, computed_tokens)):
+    def _store(
+        self,
+        request: _Request,
+        computed_tokens: int,
+        states: Sequence[SavedState],
+        *,
+        is_last: bool = False,
+    ) -> None:
+        if not (is_last or states or self._tracker.is_store_due(request.tracked, computed_tokens)):
             return
         if not request.scope or not self._sharing.is_current(request.scope, request.vllm):
             return
-        job = self._tracker.store(request.tracked, computed_tokens, states)
+        job = self._tracker.store(request.tracked, computed_tokens, states, is_last=is_last)
         if job is None:
             return
         if self._announcements or self._client.wants_tokens:
-            job = self._with_event_metadata(request, job)
-        self._jobs.stores.append(Store(job, request.vllm.lora_request))
+            job = describe_store(job, request.vllm, request.tracked, self._sizes, self._manager)
+        (self._unconfirmed or self._tracker.outbox).put(
+            request.tracked, job, self._note_on(request)
+        )
 
-    def _with_event_metadata(self, request: _Request, job: StoreJob) -> StoreJob:
-        return dataclasses.replace(job, parts=[self._describe(request, part) for part in job.parts])
+    def _store_the_rest(self, vllm_request: Any) -> None:
+        """The last windows are left, and with async scheduling a block whose hash came late."""
+        request = self._find(vllm_request.request_id)
+        if request and request.tracked.state is RequestState.COMPUTING:
+            computed_tokens = vllm_request.num_computed_tokens - vllm_request.num_in_flight_tokens
+            self._store(request, computed_tokens, (), is_last=True)
 
-    def _describe(self, request: _Request, part: StorePart) -> StorePart:
-        prefill = request.tracked.prefill
-        if prefill and part.hashes == [prefill.handoff.tail]:
-            return part  # A partial block is never announced.
-        lora = request.vllm.lora_request
-        lora_name = lora.name[:_LONGEST_ADAPTER_NAME] if lora else None
-        kind, window = self._manager.kv_cache_event_metadata[part.group]
-        about = About(b"", lora_name, kind, window)
-        return describe(part, request.vllm, self._sizes.groups[part.group].block_tokens, about)
+    def _note_on(self, request: _Request) -> JobNote:
+        return JobNote(request.vllm.lora_request, self._resets)
 
-    def _confirm(self, step: Any) -> None:
-        assert self._unconfirmed
-        self._confirmed += self._unconfirmed.confirm(step)
+    def _check_output(self, step: Any, output: Any) -> None:
+        self._tracker.costs.note_step(step.num_scheduled_tokens.values(), self._clock.finish(step))
+        if not self._unconfirmed:
+            return
+        if not self._has_layerwise_loads or self._end_layerwise_loads(step, output):
+            self._unconfirmed.confirm(step)
+            return
+        log.warning("a layerwise load failed, so all running requests are computed again")
+        self._unconfirmed.discard_all()
+        self._engine.discard_steps()
 
-    def _mark_unsent_stores(self) -> None:
-        for store in [*self._jobs.stores, *self._confirmed]:
-            store.predates_reset = True
+    def _end_layerwise_loads(self, step: Any, output: Any) -> bool:
+        """Returns whether all those of the step have succeeded."""
+        have_succeeded = True
+        for job in layerwise.loads_of(step):
+            succeeded = layerwise.has_succeeded(job, output, self._ranks)
+            have_succeeded &= succeeded
+            request = self._requests.get(job.request_id)
+            if request:
+                self._tracker.end_layerwise_load(request.tracked, succeeded=succeeded)
+        return have_succeeded
+
+    def _count_reset(self) -> None:
+        self._resets += 1
+
+
+def _ending_of(vllm_request: Any) -> int | None:
+    """The last two tokens tell a tool call from an answer, in most chat templates."""
+    if vllm_request.status.name != "FINISHED_STOPPED":
+        return None
+    return zlib.crc32(repr(vllm_request.output_token_ids[-2:]).encode())

@@ -63,6 +63,10 @@ class Scope(NamedTuple):
     era: Era
     adapter: _Adapter
 
+    @classmethod
+    def without_adapter(cls, era: Era) -> "Scope":
+        return cls(era, _NO_ADAPTER)
+
     def key_space(self, request: Any) -> KeySpace:
         salt = self.adapter.salt or b""
         namespaces = tuple(namespace.salted(salt) for namespace in self.era.namespaces)

@@ -23,8 +23,9 @@ _COUNTERS = {
     "hit_tokens": _CounterSpec("Tokens loaded through kvd", "source", tuple(Tier)),
     "failed_loads": _CounterSpec("Loads that failed or missed their deadline"),
     "trimmed_hits": _CounterSpec(
-        "Hits cut short because copies held too many of the engine's blocks"
+        "Hits not loaded because overdue copies held too many of the engine's blocks"
     ),
+    "skipped_hits": _CounterSpec("Hits not loaded because computing them was cheaper"),
     "handoffs": _CounterSpec(
         "Tickets that decode requests presented", "outcome", (HandoffOutcome.HIT,)
     ),

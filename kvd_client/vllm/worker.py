@@ -20,10 +20,12 @@ from typing import Any, NamedTuple
 from ..client import Cache
 from ..engine.attachments import Attachments, Shard
 from ..engine.copies import Copies, EndedLoads, first_error, wait_for_all
-from ..engine.jobs import LoadRefusal, Target
+from ..engine.jobs import LoadJob, LoadKind, LoadRefusal, Target
+from ..engine.layerwise import LayerwiseLoads
 from ..engine.log import Throttled
 from ..errors import KvdError
 from ..layout import Namespace
+from ..wire import SLICE_VERSION
 from .adapters import LoadedAdapters
 from .loaded import LoadedWeights
 from .log import log
@@ -60,11 +62,13 @@ class WorkerHalf:
             Namespace.of(self._name, shard.loads, group) for group, shard in enumerate(shards)
         )
         self._copies = Copies(self._namespaces, self._timeout, log)
+        self._layerwise = LayerwiseLoads(shards, self._copies)
         self._outcomes = Outcomes()
         self._report: Report | None = None
         self._storing = True
         self._is_asleep = False
         self._has_slept = False  # since the last step
+        self._resets_before_waking = 0
         self._throttled = Throttled(log)
 
         self._current: Attachments | None = self._attach(self._name, rank.identity.at_start)
@@ -75,6 +79,9 @@ class WorkerHalf:
         self._report_attaches()
 
     def begin_step(self, jobs: Jobs) -> None:
+        if self._has_slept:
+            self._has_slept = False
+            self._resets_before_waking = jobs.resets
         if jobs.move_to is not None:
             self._move_to = jobs.move_to
             self._move_if_awake()
@@ -90,24 +97,19 @@ class WorkerHalf:
             self._outcomes.wants_inquiry = True
         elif jobs.inquiry is not None and self._report:
             self._outcomes.reports.append(self._report)
+        self._start_loads(jobs.loads)
 
-    def load(self, load: Load) -> None:
-        job = load.job
-        attachments = self._attachments_for(job.target, load.lora_request, has_computed=False)
-        if attachments:
-            self._copies.add_load(job, attachments.load(job))
-        else:
-            self._copies.add_load(dataclasses.replace(job, refusal=LoadRefusal.OTHER_WEIGHTS), [])
+    def wait_for_layer(self, layer: str) -> None:
+        self._layerwise.wait_for(layer)
 
     def store(self, store: Store) -> None:
-        job = store.job
-        attachments = self._attachments_for(job.target, store.lora_request, has_computed=True)
-        is_intact = self._storing and not (store.predates_reset and self._has_slept)
+        job, note = store
+        attachments = self._attachments_for(job.target, note.lora_request, has_computed=True)
+        is_intact = self._storing and note.resets >= self._resets_before_waking
         futures = attachments.store(job) if attachments and is_intact else []
         self._copies.add_store(job, futures)
 
     def end_step(self) -> None:
-        self._has_slept = False
         for attachments in self._leaving:
             self._retiring.append(_Retiring(attachments, self._copies.jobs))
         self._leaving = []
@@ -122,6 +124,8 @@ class WorkerHalf:
     def poll(self) -> EndedLoads:
         # Reading the boot id attaches to a new daemon, ahead of the first job for it.
         _ = self._client.boot
+        self._layerwise.end_step()
+        self._outcomes.skips_layers |= self._layerwise.take_skipped_layers()
         loads = self._copies.poll()
         self._close_retired()
         return loads
@@ -169,6 +173,23 @@ class WorkerHalf:
     def _caches(self) -> set[Cache]:
         retiring = [retiring.attachments for retiring in self._retiring]
         return {cache for attachments in self._usable + retiring for cache in attachments.caches}
+
+    def _start_loads(self, loads: list[Load]) -> None:
+        """They start before the forward pass, so that the copies run beside it."""
+        layerwise: list[tuple[LoadJob, Attachments]] = []
+        others: list[tuple[LoadJob, Attachments]] = []
+        for job, note in loads:
+            attachments = self._attachments_for(job.target, note.lora_request, has_computed=False)
+            if not attachments:
+                refused = dataclasses.replace(job, refusal=LoadRefusal.OTHER_WEIGHTS)
+                self._copies.add_load(refused, [])
+            elif job.kind is LoadKind.LAYERWISE:
+                layerwise.append((job, attachments))
+            else:
+                others.append((job, attachments))
+        self._layerwise.start(layerwise, can_slice=self._client.speaks(SLICE_VERSION))
+        for job, attachments in others:
+            self._copies.add_load(job, attachments.load(job))
 
     def _move_if_awake(self) -> None:
         if self._move_to is None or self._is_asleep:

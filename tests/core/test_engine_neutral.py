@@ -15,7 +15,7 @@ from kvd_client import Client, Layout, Namespace, SharedMemory
 from kvd_client.engine.attachments import Attachments, Shard
 from kvd_client.engine.copies import Copies
 from kvd_client.engine.holds import Holds
-from kvd_client.engine.jobs import NULL_BLOCK, JobReports
+from kvd_client.engine.jobs import NULL_BLOCK, JobReports, LoadJob
 from kvd_client.engine.planner import Group, Sizes
 from kvd_client.engine.request import (
     Decode,
@@ -41,7 +41,7 @@ class Blocks:
 
     def __init__(self):
         self.tables = {}
-        self.references = Counter()
+        self.counts = Counter()
 
     def allocate(self, request):
         free = [block for block in range(1, LAYOUT.blocks) if block not in self.in_use]
@@ -50,16 +50,19 @@ class Blocks:
 
     @property
     def in_use(self):
-        return {block for block, count in self.references.items() if count}
+        return {block for block, count in self.counts.items() if count}
 
     def table(self, request_id):
         return [self.tables[request_id]]
 
     def retain(self, block_ids):
-        self.references.update(block_ids)
+        self.counts.update(block_ids)
 
     def release(self, block_ids):
-        self.references.subtract(block_ids)
+        self.counts.subtract(block_ids)
+
+    def references(self, block_id):
+        return self.counts[block_id]
 
 
 class ToyEngine:
@@ -70,7 +73,7 @@ class ToyEngine:
         self._memory = SharedMemory(LAYOUT.nbytes)
         self._client = Client(run_dir)
         self.tracker = RequestTracker(
-            self._client, SIZES, self.blocks, ranks=1, lookup_timeout=60, log=log
+            self._client, SIZES, self.blocks, ranks=1, lookup_timeout=60, log=log, min_hit_tokens=0
         )
         shards = [Shard(loads=[LAYOUT], stores=[LAYOUT])]
         self._attachments = Attachments(
@@ -106,7 +109,7 @@ class ToyEngine:
             self.blocks.allocate(request)
         job = self.tracker.admit(request, tokens)
         if job:
-            self._copies.add_load(job, self._attachments.load(job))
+            self.tracker.outbox.put(request, job, None)
 
     def compute(self, request, prompt):
         self.tracker.compute(request)
@@ -114,7 +117,7 @@ class ToyEngine:
             self._memory.buffer[self._address(request, position)] = token
         job = self.tracker.store(request, len(prompt))
         if job:
-            self._copies.add_store(job, self._attachments.store(job))
+            self.tracker.outbox.put(request, job, None)
         return job
 
     def finish(self, request):
@@ -139,7 +142,11 @@ class ToyEngine:
             if request.state is RequestState.LOADING:
                 self.tracker.end_load(request, succeeded=request_id in loads.succeeded)
         self.tracker.update(self._copies.take_reports())
-        self.tracker.end_step()
+        for job, _ in self.tracker.end_step(running_requests=0):
+            if isinstance(job, LoadJob):
+                self._copies.add_load(job, self._attachments.load(job))
+            else:
+                self._copies.add_store(job, self._attachments.store(job))
 
     def run_until(self, condition):
         def holds_after_a_step():
@@ -258,6 +265,7 @@ def test_blocks_are_given_back_only_when_every_rank_has_ended_the_job():
     blocks = Blocks()
     holds = Holds(blocks, limit=8, ranks=2)
     job = holds.take([1, 2])
+    holds.send(job)
     holds.update(JobReports(ended=[job], overdue=[job]))
     assert (blocks.in_use, holds.room, holds.ending_soon) == ({1, 2}, 6, False)
     holds.update(JobReports(ended=[job]))

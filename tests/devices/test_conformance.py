@@ -11,7 +11,8 @@ from support.daemons import kvd, until
 from support.devices import queue_loads
 from support.ranks import GUARD, LAYOUT, Rank, content, prompt
 
-from kvd_client import AttachFailed, Client, Layout, TransferFailed, Unavailable
+from kvd_client import AttachFailed, BadRequest, Client, Layout, TransferFailed, Unavailable
+from kvd_client.wire import LayerSlice
 
 WAYS = pytest.mark.parametrize("way", ["engines", "kernel"])
 
@@ -35,6 +36,24 @@ def test_every_order_of_axes_round_trips_into_every_other(device, way, head_byte
     for number, writer in enumerate(ranks):
         writer.store(prompt(number, 5))
         assert [reader.fetch(prompt(number, 5)) for reader in ranks] == [5] * 6
+
+
+@WAYS
+def test_each_slice_of_a_load_writes_its_own_layers_and_no_other(device, way):
+    daemon = device.daemons.start(f"--cuda-copy={way}")
+    rank = device.rank(daemon, Layout(5, 8, 2, 4096, 16))
+    rank.store(hashes := prompt("a", 3))
+    hit = rank.cache.lookup(hashes, readers=99).result(30)
+
+    def layers_by_slice(slices):
+        return [rank.load_slice(hit, hashes, LayerSlice(n, slices)) for n in range(slices)]
+
+    assert layers_by_slice(3) == [[0], [1, 2], [3, 4]]
+    assert layers_by_slice(6) == [[], [0], [1], [2], [3], [4]]
+    assert daemon.counter("copied_bytes")["load"] == 2 * daemon.counter("copied_bytes")["store"]
+    with pytest.raises(BadRequest, match="slice 3 is not one of 3"):
+        rank.load_slice(hit, hashes, LayerSlice(3, 3))
+    hit.release().result(30)
 
 
 @WAYS

@@ -38,7 +38,7 @@ def test_events_say_of_a_block_what_vllms_own_do_and_nothing_of_a_tail(engine, k
     subject = engine(events=True, kind=kind, chunk=32)
     params = subject.prefill(prompt := fresh(70), cache_salt="tenant")
     engine(kind=kind).generate(prompt, params=params, cache_salt="tenant")
-    until(lambda: index_of(subject).count() == {"full": 4, "window": 8, "deltanet": 7}[kind])
+    until(lambda: index_of(subject).count() == {"full": 4, "window": 7, "deltanet": 7}[kind])
     ours, vllms = stored_events(subject, "CPU"), stored_events(subject, "GPU")
     keys = [
         key for key in vllms if kind != "deltanet" or key[0] == 3

@@ -208,7 +208,8 @@ def test_bad_params_are_counted_misses_that_leave_the_ticket_good(engine, nodes,
     ]:
         assert decoder.generate(other, 2, params=params, **keywords) == 0
     assert outcomes(nodes[node]) == {
-        "malformed": 10,
+        "no_ticket": 1,
+        "malformed": 9,
         "unknown_ticket": 1,
         "unknown_peer": 1,
         "wrong_prompt": 3,

@@ -112,8 +112,9 @@ def test_window_is_right_at_every_length_around_window_and_block_edges(engine, k
 
 
 @SYNC
-def test_only_the_window_is_loaded_and_any_prefix_can_hit(engine, daemon):
-    writer, reader = engine(kind="window"), engine(kind="window", prefix_caching=False)
+def test_only_the_window_is_loaded_and_with_dense_retention_any_prefix_can_hit(engine, daemon):
+    writer = engine(kind="window", cache={"prefix_cache_retention_interval": None})
+    reader = engine(kind="window", prefix_caching=False)
     writer.generate(prompt := fresh(170))
     assert reader.generate(prompt) == 160
     assert (

@@ -11,6 +11,7 @@ from support.devices import using
 from support.made_up import continuation, tokens
 from support.relay import Relay
 from support.simulator import Simulator, make_config
+from vllm.lora.request import LoRARequest
 
 
 @pytest.fixture
@@ -44,6 +45,29 @@ def test_chunks_are_stored_only_after_their_kernels(gpu, engine):
     for seed in range(5):
         writer.generate(prompt := tokens(seed, 70), 12)
         assert reader.generate(prompt + continuation(prompt, 12), 3) == 80
+
+
+def test_load_into_the_blocks_of_an_aborted_request_waits_for_its_last_kernel(gpu, engine):
+    daemon = gpu.daemons.start()
+    engine(daemon.run_dir).generate(prompt := tokens(0, 70))
+    reader = engine(daemon.run_dir, blocks=7, max_len=96, chunk=96, prefix_caching=False)
+    reader.kernel_delay = 0.3
+    # kvd cannot name this adapter, so it stores nothing, and no copy holds the blocks.
+    victim = reader.add(tokens(1, 90), 5, lora_request=LoRARequest("adapter", 1, "no directory"))
+    reader.run_until(lambda: reader.computed[victim.request_id])
+    reader.abort(victim)
+    assert reader.blocks_in_use == 0
+    assert reader.generate(prompt) == 64
+
+
+@pytest.mark.parametrize("kind", ["full", "window"])
+def test_layerwise_loads(gpu, engine, kind):
+    daemon = gpu.daemons.start()
+    writer = engine(daemon.run_dir, kind=kind)
+    reader = engine(daemon.run_dir, kind=kind, tp=2, load="layerwise")
+    for seed in range(3):
+        writer.generate(prompt := tokens(seed, 70))
+        assert reader.generate(prompt, 3) == 64
 
 
 def test_preemption_during_a_slow_store(gpu, engine):

@@ -18,6 +18,9 @@ class Core(EngineCore):
         self._checkpoint_state = mock.Mock()  # from 0.35
         self.scheduler = make_scheduler()
 
+    def preprocess_add_request(self, request):
+        return request, 0
+
     def _set_kv_cache_reclaimable(self, _):
         pass
 

@@ -82,6 +82,7 @@ class Shard:
 
     def __init__(self, views, cache_config, layers, tp_rank, tp, draft_layer):
         self._layers = []
+        self._draft_layer = draft_layer
         for group, each in enumerate(cache_config.kv_cache_groups):
             for name in each.layer_names:
                 spec, view = layers[name].spec, views[name].view(torch.uint8).numpy()
@@ -96,12 +97,10 @@ class Shard:
                 marks = 1000 * int(name.split(".")[2]) + heads
                 block_tokens = releases.block_tokens(each)
                 splits = len(view) // cache_config.num_blocks
-                self._layers.append(
-                    (group, layers[name], view, marks, block_tokens, splits, name == draft_layer)
-                )
+                self._layers.append((name, group, layers[name], view, marks, block_tokens, splits))
 
-    def forward(self, table, start, end, sequence, accepted):
-        """Whether the KV before `start` was right.
+    def forward(self, table, start, end, sequence, accepted, before_layer):
+        """Whether the KV before `start` was right. If it was not, the new KV is wrong too.
 
         A drafter sees each position's next token, once it is `accepted`.
         """
@@ -110,7 +109,9 @@ class Shard:
             np.array(digests(sequence)),
             np.array(digests(accepted))[1:],
         )
-        for group, layer, view, marks, block_tokens, splits, is_draft in self._layers:
+        for name, group, layer, view, marks, block_tokens, splits in self._layers:
+            before_layer(name)
+            is_draft = name == self._draft_layer
             if isinstance(layer.spec, MambaSpec):
                 last = (
                     next((at for at in range(start, end) if sequence[at] != accepted[at]), end) - 1
@@ -135,5 +136,5 @@ class Shard:
                 if positions is read:
                     right &= np.array_equal(view[place], words.view(np.uint8))
                 else:
-                    view[place] = words.view(np.uint8)
+                    view[place] = words.view(np.uint8) * right
         return right

@@ -105,6 +105,9 @@ class _Inside:
         while self._core.scheduler.has_requests() or self._core.batch_queue:
             self._core.step_fn()
 
+    def erase_kv_cache(self):
+        self._core.model_executor.collective_rpc("erase_kv_cache")
+
     def reload_weights(self, path):
         self._core.collective_rpc("reload_weights", kwargs={"weights_path": str(path)})
 
@@ -146,7 +149,8 @@ def _start(model, run_dir, arguments):
         "run_dir": run_dir,
         "lookup_timeout": 60,
         "copy_timeout": 60,
-    }
+        "min_hit_tokens": 0,  # or what is loaded would depend on timings
+    } | arguments.pop("options", {})
     if events := arguments.pop("events", None):
         arguments["kv_events_config"] = KVEventsConfig(
             enable_kv_cache_events=True, publisher="zmq", **events
@@ -159,6 +163,7 @@ def _start(model, run_dir, arguments):
         "enforce_eager": True,
         "skip_tokenizer_init": True,
         "distributed_executor_backend": "mp",
+        "worker_extension_cls": "bench.gpu.worker.Extension",
         "worker_cls": "support.cpu_worker.Worker",
         "kv_transfer_config": run_dir and connector,
     }

@@ -84,6 +84,19 @@ class Rank:
             self.pages[block_id] = GUARD
         assert (self.bytes == GUARD).all()
 
+    def load_slice(self, hit, hashes, layers):
+        """Returns the layers that have changed, after checking their bytes."""
+        self.bytes[:] = GUARD
+        self.flush()
+        block_ids = self.block_ids(len(hashes))
+        self.cache.load(hit, block_ids, layers=layers).result(30)
+        self.refresh()
+        changed = np.flatnonzero((self.pages != GUARD).any(axis=(0, 2, 3))).tolist()
+        for block_hash, block_id in zip(hashes, block_ids, strict=True):
+            expected = content(block_hash, self.layout)[changed]
+            assert np.array_equal(self.pages[block_id][changed], expected)
+        return changed
+
     def fetch(self, hashes, **keywords):
         """The length of the hit, after loading and checking it."""
         hit = self.cache.lookup(hashes, **keywords).result(30)

@@ -14,11 +14,12 @@ class Relay:
         self.run_dir.mkdir()
         (self.run_dir / paths.LIFELINE).symlink_to(daemon.run_dir / paths.LIFELINE)
         self.seen = []  # the types of all requests
-        self.delay = (
-            set()
-        )  # a request of these types waits, with all that its client sends after it
+        # A request of these types waits, with all that its client sends after it.
+        self.delay = set()
+        self.exceptions = 0  # how many such requests still pass
         self._target = f"ipc://{daemon.run_dir / paths.REQUESTS}"
         self._context = zmq.Context()
+        self._context.linger = 0  # or what was sent to a dead daemon would block the end
         self._front = self._context.socket(zmq.ROUTER)
         self._front.bind(f"ipc://{self.run_dir / paths.REQUESTS}")
         self._running = True
@@ -53,5 +54,6 @@ class Relay:
                 queues[client].append((kind, data))
                 self.seen.append(kind)
             for client, queue in queues.items():
-                while queue and queue[0][0] not in self.delay:
+                while queue and (queue[0][0] not in self.delay or self.exceptions):
+                    self.exceptions -= queue[0][0] in self.delay and self.exceptions > 0
                     backs[client].send(queue.pop(0)[1])

@@ -92,6 +92,7 @@ def make_config(
                 "run_dir": str(run_dir),
                 "lookup_timeout": 60,
                 "copy_timeout": 60,
+                "min_hit_tokens": 0,  # or what is loaded would depend on timings
             }
             | extra,
         ),
@@ -234,13 +235,17 @@ class Simulator:
         self.workers = [
             KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, each)
             for each in of_workers
+            if config.kv_transfer_config
         ]
         self.models = [callers.Model(number % tp, tp) for number in range(tp * pp)]
-        as_ranks(
-            tp,
-            pp,
-            lambda n: callers.Worker(config, self.models[n]).register(self.workers[n], views[n]),
-        )
+        if self.workers:
+            as_ranks(
+                tp,
+                pp,
+                lambda n: callers.Worker(config, self.models[n]).register(
+                    self.workers[n], views[n]
+                ),
+            )
         self._shards = [
             Shard(views[n], of_workers[n], specs[n], n % tp, tp, draft_layer)
             for n in range(tp * pp)
@@ -264,9 +269,13 @@ class Simulator:
         self.params = {}  # by request, the kv_transfer_params of its response
         self.stats = defaultdict(int)
         self.forward_error = None
+        self.kernel_delay = 0.005  # on a simulated GPU
+        self.may_read_wrong_kv = False  # If so, such a step samples a token that is never right.
+        self._layer_names = [name for name, _ in layers]
         self._sequences = {}
         self._in_flight = deque()
         self._wrong = []
+        self.wrong_reads = 0
         self._in_flight.append(self._begin_step())  # in which the workers name their namespaces
         self._end_step()
 
@@ -278,6 +287,11 @@ class Simulator:
             cache.memory.free()
 
     def add(self, prompt, max_tokens=1, params=None, name=None, **keywords):
+        request = self._request(prompt, max_tokens, params, name, keywords)
+        self.scheduler.add_request(request)
+        return request
+
+    def _request(self, prompt, max_tokens, params, name, keywords):
         of_request = {
             key: keywords.pop(key, None)
             for key in ("lora_request", "cache_salt", "mm_features", "prompt_embeds")
@@ -295,8 +309,13 @@ class Simulator:
         )
         self._sequences[request.request_id] = prompt + continuation(prompt, max_tokens + 8)
         self.computed[request.request_id] = []
-        self.scheduler.add_request(request)
         return request
+
+    def arrive(self, prompt, name=None):
+        """As vLLM's input thread does. The returned function gives it to the scheduler."""
+        request = self._request(prompt, 1, None, name, {})
+        self.core.preprocess_add_request(request)
+        return lambda: self.scheduler.add_request(request) or request
 
     def generate(self, prompt, max_tokens=1, **keywords):
         """Runs one request to its end, and returns how many of its tokens were cached."""
@@ -417,6 +436,8 @@ class Simulator:
                 worker.start_load_kv(None)
                 worker.wait_for_save()
         ids, outputs = list(planned.num_scheduled_tokens), []
+        if not self.workers:
+            return releases.runner_output(ids, sampled, None)
         for worker in self.workers:
             results = worker.get_transfer_results(planned.finished_req_ids)
             reports = KVConnectorOutput(
@@ -427,6 +448,10 @@ class Simulator:
             worker.clear_connector_metadata()
             outputs.append(releases.runner_output(ids, sampled, reports))
         return self._aggregator.aggregate(outputs)
+
+    def wait_for_layer(self, name):
+        for worker in self.workers:
+            worker.wait_for_layer_load(name)
 
     def _forward(self, planned, request_id, count):
         if self.forward_error:
@@ -439,17 +464,27 @@ class Simulator:
         start, sure = end - count, end - len(drafts)
         table = self.scheduler.kv_cache_manager.get_block_ids(request_id)
 
+        before_layer = self.wait_for_layer
+        if self._stream:  # The kernel runs later, on another thread.
+            for name in self._layer_names:
+                self.wait_for_layer(name)
+            before_layer = str
+
         def kernel():
-            sequence = right[:sure] + drafts
-            if not all(
-                [shard.forward(table, start, end, sequence, right) for shard in self._shards]  # noqa: C419
-            ):
+            arguments = table, start, end, right[:sure] + drafts, right, before_layer
+            if not all([shard.forward(*arguments) for shard in self._shards]):  # noqa: C419
                 self._wrong.append(request_id)
 
-        self._launch(kernel, delay=0.005)
+        self._launch(kernel, delay=self.kernel_delay)
         self.computed[request_id] += range(start, end)
+        has_wrong_kv = self.may_read_wrong_kv and bool(self._wrong)
+        if has_wrong_kv:
+            self._wrong.clear()
+            self.wrong_reads += 1
         if end < request.num_tokens:
             return []
+        if has_wrong_kv:
+            return [0]
         accepted = next(
             (number for number, draft in enumerate(drafts) if draft != right[sure + number]),
             len(drafts),

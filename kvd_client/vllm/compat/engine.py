@@ -16,6 +16,7 @@ import functools
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
@@ -87,6 +88,15 @@ class Engine:
         self._scheduler.recompute_kv_load_failures = True
         self._scheduler.vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
 
+    def free_blocks_at_once(self) -> None:
+        """Lets vLLM reuse a request's blocks while a step that writes to them is still in flight.
+
+        It does so without a connector, since later steps run behind that one on the same stream.
+        With one it waits, in case a load overtakes the step, and a full engine then stalls some of
+        its requests. kvd's loads wait for a fence on that stream, so they cannot overtake.
+        """
+        self._scheduler.defer_block_free = False
+
     def after_rpc(self, callback: Callable[[], None]) -> None:
         """Every route by which a user calls the workers leads through this one."""
         _after(self._core, "collective_rpc", callback)
@@ -98,16 +108,47 @@ class Engine:
     def after_encoder_reset(self, callback: Callable[[], None]) -> None:
         _after(self._scheduler, "reset_encoder_cache", callback)
 
-    def before_output(self, callback: Callable[[Any], None]) -> None:
-        """Calls back with each step that succeeded. A failed step's output is never applied."""
+    def after_arrival(self, callback: Callable[[Any], None]) -> None:
+        """Calls back with each new request, on the thread that receives them during a step."""
 
-        def update(
-            original: Callable[..., Any], step: Any, *arguments: Any, **keywords: Any
-        ) -> Any:
-            callback(step)
-            return original(step, *arguments, **keywords)
+        def preprocess(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+            request, wave = original(*arguments, **keywords)
+            callback(request)
+            return request, wave
+
+        _wrap(self._core, "preprocess_add_request", preprocess)
+
+    def before_output(self, callback: Callable[[Any, Any], None]) -> None:
+        """Calls back with each step and its output, unless vLLM itself discards the step."""
+
+        def update(original: Callable[..., Any], step: Any, output: Any) -> Any:
+            callback(step, output)
+            return original(step, output)
 
         _wrap(self._scheduler, "update_from_output", update)
+
+    def before_finish(self, callback: Callable[[Any], None]) -> None:
+        """Calls back with a request that has ended, before its sliding windows move on."""
+
+        def finish(original: Callable[[Any], Any], request: Any) -> Any:
+            callback(request)
+            return original(request)
+
+        _wrap(self._scheduler, "_connector_finished", finish)
+
+    def discard_steps(self) -> None:
+        """Drops the tokens and the KV of every step whose output has not been applied.
+
+        All running requests are preempted, and vLLM's prefix cache is emptied.
+        """
+        scheduler = self._scheduler
+        # The reset raises if a paused streaming session has blocks, but it has preempted by then.
+        with suppress(RuntimeError):
+            scheduler.reset_prefix_cache(reset_running_requests=True)
+        self._manager.evict_blocks(set(range(len(self._manager.block_pool.blocks))))
+        for request in scheduler.requests.values():
+            if request.num_stale_output_tokens:  # It may have been preempted a step earlier.
+                request.drop_stale_output = True
 
     def let_resets_succeed(
         self, loading: Iterable[Any], held_block_ids: Callable[[], Iterable[int]]
@@ -148,6 +189,18 @@ class Engine:
 
         _wrap(self._scheduler, "reset_prefix_cache", reset)
         _wrap(pool, "reset_prefix_cache", reset_pool)
+
+    def drop_stale_reservations(self, loading: Iterable[Any]) -> None:
+        """vLLM goes on keeping blocks free for a request whose load has failed or was taken away.
+
+        It then starts no load that does not fit beside those, even that request's own, and can
+        wait for ever.
+        """
+        for request in loading:
+            if not request.num_computed_tokens:
+                self._scheduler._inflight_prefills.discard(request)
+                if features().parked_reservations:
+                    self._scheduler._unreserve_parked(request)
 
     def _take_blocks_from(self, request: Any) -> None:
         """As after a failed load, vLLM then looks the request up again."""

@@ -31,11 +31,12 @@ _IN_EVERY_RELEASE: _Names = {
     _HOOKS: (
         "bind_kv_cache_manager build_connector_worker_meta get_mem_pool_context "
         "get_transfer_results has_pending_block_frees has_pending_push_work on_new_request "
-        "requires_kv_delivery reset_cache"
+        "requires_kv_delivery requires_piecewise_for_cudagraph reset_cache"
     ),
     "vllm.distributed.kv_transfer": "get_kv_transfer_group has_kv_transfer_group",
     "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector": "MultiConnector",
     "vllm.config:VllmConfig": "instance_id num_prefill_lookahead_tokens",
+    "vllm.config:CacheConfig": "prefix_cache_retention_interval",
     "vllm.config:ParallelConfig": "enable_eplb enable_fault_tolerance",
     "vllm.config.offload:PrefetchOffloadConfig": "offload_group_size",
     "vllm.v1.core.sched.interface": "PauseState SchedulerInterface",
@@ -49,14 +50,16 @@ _IN_EVERY_RELEASE: _Names = {
     _SCHEDULER: (
         "deferred_frees failed_recving_kv_req_ids get_kv_connector pause_state "
         "recompute_kv_load_failures reset_encoder_cache reset_prefix_cache update_from_output "
-        "vllm_config"
+        "defer_block_free vllm_config _connector_finished _inflight_prefills"
     ),
     "vllm.v1.engine.core:EngineCore": (
-        "add_lora collective_rpc get_weight_version is_sleeping remove_lora"
+        "add_lora collective_rpc get_weight_version is_sleeping preprocess_add_request remove_lora"
     ),
     "vllm.lora.worker_manager:WorkerLoRAManager": "_load_adapter list_adapters",
     "vllm.v1.worker.worker_base:WorkerBase": "compile_or_warm_up_model get_model",
-    "vllm.v1.core.kv_cache_manager:KVCacheManager": "get_block_ids kv_cache_event_metadata",
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": (
+        "evict_blocks get_block_ids kv_cache_event_metadata"
+    ),
     "vllm.v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads",
     f"{_SPECS}:AttentionSpec": (
         "kv_quant_mode max_tp_shards num_head_slots page_size_padded real_page_size_bytes "
@@ -69,7 +72,7 @@ _IN_EVERY_RELEASE: _Names = {
     _REQUEST: (
         "block_hashes lora_request num_computed_tokens num_in_flight_tokens num_prompt_tokens "
         "num_tokens resumable kv_transfer_params mm_features prompt_embeds prompt_is_token_ids "
-        "_all_token_ids"
+        "drop_stale_output num_stale_output_tokens _all_token_ids"
     ),
     "torch:UntypedStorage": "_swap_data_ptr_",
 }
@@ -109,6 +112,10 @@ _ONE_OF_EACH = (
 _TALLY: _Names = {_SCHEDULER: "queued_workload_tally"}
 _TALLY_REFRESH: _Names = {_SCHEDULER: "_refresh_queued_workload"}
 
+# From 0.34 the blocks that a loading request has yet to get are counted on their own.
+_PARKED: _Names = {_SCHEDULER: "_parked_reservations"}
+_UNPARK: _Names = {_SCHEDULER: "_unreserve_parked"}
+
 _SLEEP_HOOKS: _Names = {_HOOKS: "unregister_kv_caches restore_kv_caches"}  # from 0.33
 
 
@@ -125,6 +132,8 @@ def check_release() -> None:
         missing += nearest
     if features().tally:
         missing += _missing(_TALLY_REFRESH)
+    if features().parked_reservations:
+        missing += _missing(_UNPARK)
     if missing:
         raise Unsupported(
             f"kvd relies on {', '.join(missing)}, which vLLM {vllm.__version__} or its torch "
@@ -138,6 +147,7 @@ class Features(NamedTuple):
     group_managers: bool
     block_drop: bool
     hash_lookahead: bool
+    parked_reservations: bool
     skips_external_kv: bool
     sleep_hooks: bool
     tally: bool
@@ -149,6 +159,7 @@ def features() -> Features:
         group_managers=not _missing(_GROUP_MANAGERS),
         block_drop=not _missing(_BLOCK_DROP),
         hash_lookahead=not _missing(_HASH_LOOKAHEAD),
+        parked_reservations=not _missing(_PARKED),
         skips_external_kv=not _missing(_SKIPS_EXTERNAL_KV),
         sleep_hooks=not _missing(_SLEEP_HOOKS),
         tally=not _missing(_TALLY),
