@@ -14,12 +14,15 @@ ON_A_LAYER = -q -p no:cacheprovider --disable-plugin-autoload -p timeout -p xdis
 IN_THE_GUEST = -v --color=no -p no:cacheprovider --disable-plugin-autoload -p timeout --timeout=600
 WITH_VLLM = tests/engine tests/devices tests/cluster tests/start_matrix
 SCHEDULER_TESTS = $(addprefix tests/engine/test_,$(addsuffix .py,engine_events handoff identity models scheduler settings_audit start updates))
+# Of the slower files, the tests that reach into vLLM's scheduler.
+SCHEDULER_TESTS += $(addprefix tests/engine/test_serving.py::test_,burst_loads_its_shared_prefix_once abort_or_reset_at_every_step_of_a_load_in_pieces of_a_sliding_window_only_the_ends_of_prompt_and_output_are_stored)
+SCHEDULER_TESTS += $(addprefix tests/engine/test_layerwise.py::test_,load_that_lands_after_its_deadline_but_within_its_step_has_failed request_that_was_preempted_during_a_failed_step_does_not_get_its_token)
 C_SOURCES = kvd/cache/keys/_table.c kvd/devices/_copy.c $(wildcard kvd/devices/cuda/native/*)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-vllm bench bench-peers bench-cluster bench-links bench-gpu gpu-bundle soak soak-network
+.PHONY: demo demo-vllm bench bench-serving bench-peers bench-cluster bench-links bench-gpu gpu-bundle soak soak-network
 .PHONY: test test-daemon test-engine test-deploy test-rdma test-releases test-next test-fast
-.PHONY: lint manifest models dev tools vllm full
+.PHONY: lint manifest models dev tools vllm full peers
 
 demo: .venv/installed
 	.venv/bin/kvd demo
@@ -30,9 +33,22 @@ demo-vllm: full
 bench: .venv/installed
 	.venv/bin/kvd bench
 
-bench-peers: full
+# On vLLM 0.33, since LMCache does not start under the newest.
+bench-serving: export BENCHMARK = bench.serving
+bench-serving:
+	if nvidia-smi -L >/dev/null 2>&1; then \
+		PYTHON=$(PYTHON) tests/bench/install-gpu $(GPU)-0.33.0 0.33.0 && \
+		tests/bench/run-gpu $(GPU)-0.33.0/daemon/bin/python $(GPU)-0.33.0/engine/bin/python --device=cuda $(ARGS); \
+	else \
+		$(MAKE) peers && \
+		LD_LIBRARY_PATH=$(PEERS)/mooncake tests/bench/run-gpu $(PEERS)/bin/python $(PEERS)/bin/python --device=cpu $(ARGS); \
+	fi
+
+peers: full
 	$(MAKE) release-0.33.0
 	tests/bench/install-peers $(FULL)-vllm-0.33.0 $(PEERS)
+
+bench-peers: peers
 	tests/bench/run-peers $(PEERS) $(ARGS)
 
 bench-cluster: tools

@@ -166,7 +166,6 @@ def main():
                 logs = arguments.output / "logs" / name
                 if not arguments.append:
                     shutil.rmtree(logs, ignore_errors=True)
-                logs.mkdir(parents=True, exist_ok=True)
                 run_contender(name, parts, setup, logs, record)
     finally:
         print(f"{table.text(results)}\nSamples and logs are in {arguments.output}.")

@@ -19,6 +19,7 @@ from .engine import BenchmarkError
 
 CACHE_PARTS = ("ttft", "decode", "throughput")
 HANDOFF_PARTS = ("handoff",)
+LMCACHE_VARIABLES = engine.OFFLINE | {"LMCACHE_LOG_LEVEL": "WARNING"}
 
 
 class Unavailable(Exception):
@@ -32,6 +33,8 @@ class Deployment(ExitStack):
         super().__init__()
         self.setup = setup
         self.logs = logs
+        self.other_processes = []  # whose CPU time counts as the contender's, beside the engines'
+        logs.mkdir(parents=True, exist_ok=True)
         # One for both engines of a hand-off, because NIXL compares their paths.
         self._model = self.enter_context(launch.scratch())
         (self._model / "config.json").write_text(json.dumps(setup.workload.model_config()))
@@ -97,6 +100,12 @@ def synchronous_offloading(deployment):
 
 
 def lmcache(deployment):
+    transfer = start_lmcache(deployment, deployment.setup.workload.pool_bytes)
+    return [deployment.engine(transfer, variables=LMCACHE_VARIABLES)]
+
+
+def start_lmcache(deployment, pool_bytes, flags=()):
+    """Returns the `--kv-transfer-config` for the server that it has started."""
     setup = deployment.setup
     # Where this import fails, vLLM falls back to a copy of the connector that does not start.
     connector = "lmcache.integration.vllm.lmcache_mp_connector"
@@ -106,7 +115,7 @@ def lmcache(deployment):
         deployment.require_modules("it needs its CUDA kernels", "torch", "lmcache.cuda_ops")
     port = free_port()
     http_port = free_port()
-    pool_gib = math.ceil(setup.workload.pool_bytes / 2**30)
+    pool_gib = math.ceil(pool_bytes / 2**30)
     command = [
         *(setup.engine_python, "-m", "lmcache.cli.main", "server"),
         *("--host=127.0.0.1", f"--port={port}"),
@@ -114,10 +123,10 @@ def lmcache(deployment):
         *(f"--l1-size-gb={pool_gib}", f"--l1-init-size-gb={pool_gib}"),  # all pinned at the start
         *("--eviction-policy=LRU", "--eviction-trigger-watermark=0.9"),
         *("--max-cpu-workers=4", "--disable-observability"),
+        *flags,
     ]
     log = deployment.logs / "lmcache.log"
-    variables = engine.OFFLINE | {"LMCACHE_LOG_LEVEL": "WARNING"}
-    server = deployment.enter_context(engine.process_tree(command, log, variables))
+    server = deployment.enter_context(engine.process_tree(command, log, LMCACHE_VARIABLES))
     health = f"http://127.0.0.1:{http_port}/healthcheck"
     until(lambda: server.poll() is not None or answers(health), setup.start_timeout)
     if server.poll() is not None:
@@ -128,7 +137,7 @@ def lmcache(deployment):
         "lmcache.mp.mp_transfer_mode": "lmcache_driven",  # its server copies, through CUDA IPC
         "lmcache.mp.eager_prefetch": True,
     }
-    return [deployment.engine(_transfer("LMCacheMPConnector", **options), variables=variables)]
+    return _transfer("LMCacheMPConnector", **options)
 
 
 def _kvd_pair(deployment, prefill_daemon, decode_daemon):
