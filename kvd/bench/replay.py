@@ -7,7 +7,7 @@ import random
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -37,8 +37,8 @@ _DEFAULT_CAPACITIES = 6
 class _Line(msgspec.Struct):
     input_length: int
     hash_ids: list[int | str]
-    output_length: Annotated[int, msgspec.Meta(ge=0)] | None = None
-    stop: int | str | None = None
+    output_length: float | None = None  # negative if it is unknown
+    stop: Any = None
 
 
 class _Victim(NamedTuple):
@@ -174,8 +174,10 @@ def _request(text: str, block_tokens: int) -> Request:
     keys = [str(hash_id).encode() for hash_id in line.hash_ids[:count]]
     if len(set(keys)) < len(keys):
         raise ValueError("a request repeats an id, but each must stand for a whole prefix")
-    ending = None if line.stop is None else zlib.crc32(str(line.stop).encode())
-    return Request(keys, line.output_length, ending)
+    ending = None if line.stop is None else zlib.crc32(ascii(line.stop).encode())
+    if line.output_length is None or line.output_length < 0:
+        return Request(keys)
+    return Request(keys, int(line.output_length), ending)
 
 
 def _default_capacities(distinct: int) -> list[int]:

@@ -107,8 +107,10 @@ def test_replay_shows_each_policy_and_names_a_bad_line(tmp_path):
     ]
     assert "optimum" in kvd("replay", path).stdout
     assert "one of 2 nodes" in kvd("replay", path, "--nodes", 2).stdout
-    path.write_text('{"input_length": 512, "hash_ids": [1], "output_length": -1}')
-    assert "line 1: Expected `int` >= 0 - at `$.output_length`" in refusal("replay", path)
+    odd = [{"output_length": -1}, {"output_length": 12.0, "stop": ["</s>"]}, {"stop": None}]
+    path.write_text("\n".join(json.dumps(lines[0] | fields) for fields in odd))
+    report = json.loads(kvd("replay", path, "--capacity", 2, "--json").stdout)
+    assert report["hit_rates"][0]["reuse"] == 4 / 6
     path.write_text('{"input_length": 512, "hash_ids": [1]}\n{"input_length": 5}')
     assert "line 2: Object missing required field `hash_ids`" in refusal("replay", path)
     assert "cannot read the trace" in refusal("replay", tmp_path / "absent")

@@ -20,7 +20,7 @@ def test_recorded_session_gets_the_recorded_replies(daemon, version):
         memory.buffer[:] = bytes(range(256)) * 16
         for each in recording:
             request = each["request"] | ({"boot": boot} if each["request"].get("boot") else {})
-            if "ticket" in request:
+            if request.get("ticket"):
                 request["ticket"] = f"{boot:x}-{request['ticket'].partition('-')[2]}"
             if each["socket"] == "lifeline":
                 reply = client.on_lifeline(request, [memory.fd] * (request["type"] == "attach"))
