@@ -109,7 +109,7 @@ def test_replay_shows_each_policy_and_names_a_bad_line(tmp_path):
     assert "one of 2 nodes" in kvd("replay", path, "--nodes", 2).stdout
     odd = [{"output_length": -1}, {"output_length": 12.0, "stop": ["</s>"]}, {"stop": None}]
     path.write_text("\n".join(json.dumps(lines[0] | fields) for fields in odd))
-    report = json.loads(kvd("replay", path, "--capacity", 2, "--json").stdout)
+    report = json.loads(kvd("replay", path, "--capacity", 4, "--json").stdout)
     assert report["hit_rates"][0]["reuse"] == 4 / 6
     path.write_text('{"input_length": 512, "hash_ids": [1]}\n{"input_length": 5}')
     assert "line 2: Object missing required field `hash_ids`" in refusal("replay", path)
