@@ -181,11 +181,7 @@ class BlockCache(Index):
 
     def finish_request(self, wants: Sequence[Want], output_tokens: int, ending: int | None) -> None:
         """Tell the eviction policy how the request that has these blocks has ended."""
-        found = [
-            self.find(want.namespace, want.hashes)[boundary.handed_off(want)] for want in wants
-        ]
-        entries = np.concatenate(found)
-        entries = entries[entries != ABSENT]
+        entries = np.concatenate([run.present().entries for run in self.find_handed_off(wants)])
         if len(entries):
             self._order.finished(entries, output_tokens, ending)
             self._touch(entries)

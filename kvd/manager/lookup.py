@@ -172,7 +172,8 @@ class Lookup:
         if reason is MissReason.ABSENT:
             obstacles = (short.reason for short in self._shortfalls if short.tokens > match.tokens)
             reason = next(obstacles, reason)
-        self._note_shared_prefix([self._cache.missing(entries) for entries in found])
+        if len(found) > 1:
+            self._note_shared_prefix([self._cache.missing(entries) for entries in found])
         shared_tokens = self._shared_tokens if self._shared_tokens > match.tokens else 0
         if not match.arriving:
             return Hit(match.tokens, reason, shared_tokens=shared_tokens)

@@ -27,7 +27,7 @@ class _Middle(NamedTuple):
 
 class SharedLoads:
     def __init__(self, sizes: Sizes) -> None:
-        self._hash_tokens = sizes.groups[0].block_tokens // sizes.groups[0].hashes_a_block
+        self._hash_tokens = sizes.hash_tokens
         self._has_prefix_cache = sizes.has_prefix_cache
         self._leaders: dict[TrackedRequest, _Middle] = {}
 

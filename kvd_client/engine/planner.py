@@ -75,6 +75,11 @@ class Sizes(NamedTuple):
     def block_tokens(self) -> int:
         return min(group.block_tokens for group in self.groups)
 
+    @property
+    def hash_tokens(self) -> int:
+        """The tokens from one of a request's hashes to the next."""
+        return self.groups[0].block_tokens // self.groups[0].hashes_a_block
+
 
 def hold_limit(sizes: Sizes) -> int:
     """The most engine blocks that the daemon may be copying at one time.

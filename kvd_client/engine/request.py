@@ -216,8 +216,6 @@ class TrackedRequest:
                 self._state = RequestState.BYPASSED
             return False
         self._state = next_state
-        if event is RequestEvent.LOAD_FAILED:
-            self.may_load = False
         return True
 
     def forget_stored_blocks(self) -> None:

@@ -36,8 +36,6 @@ class TransferParams:
         self._sizes = sizes
         self._produces = produces
         self._consumes = consumes
-        first_group = sizes.groups[0]
-        self._hash_tokens = first_group.block_tokens // first_group.hashes_a_block
 
     def prepare_prefill(self, request: Any) -> Prefill | None:
         """Returns None if it is no prefill, or can hand nothing over. May shorten its prompt."""
@@ -81,7 +79,7 @@ class TransferParams:
         if sizes.has_states and _has_media_after(request, tokens):
             return None
         # The tail's key covers the last hash, and all that comes after what that hash covers.
-        hashed = len(request.block_hashes) * self._hash_tokens
+        hashed = len(request.block_hashes) * sizes.hash_tokens
         extra_keys = compat.extra_keys(request, hashed, length).keys
         rest = [tokens, request.block_hashes[-1:], request.all_token_ids[hashed:length], extra_keys]
         digest = hashlib.sha256(repr(rest).encode(errors="replace")).digest()
@@ -89,7 +87,7 @@ class TransferParams:
 
     def _shorten(self, request: Any, tokens: int) -> None:
         """A state cannot be wound back, so the prefill stops where the decoder starts."""
-        hashes = max(0, tokens - self._sizes.hash_lookahead) // self._hash_tokens
+        hashes = max(0, tokens - self._sizes.hash_lookahead) // self._sizes.hash_tokens
         compat.shorten_prompt(request, tokens, hashes)
         request.max_tokens = 1
 

@@ -62,6 +62,7 @@ class WorkerHalf:
             Namespace.of(self._name, shard.loads, group) for group, shard in enumerate(shards)
         )
         self._copies = Copies(self._namespaces, self._timeout, log)
+        self._may_load_layerwise = options.load == "layerwise"
         self._layerwise = LayerwiseLoads(shards, self._copies)
         self._outcomes = Outcomes()
         self._report: Report | None = None
@@ -100,7 +101,8 @@ class WorkerHalf:
         self._start_loads(jobs.loads)
 
     def wait_for_layer(self, layer: str) -> None:
-        self._layerwise.wait_for(layer)
+        if self._may_load_layerwise:
+            self._layerwise.wait_for(layer)
 
     def store(self, store: Store) -> None:
         job, note = store

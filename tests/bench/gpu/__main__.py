@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-import shlex
 import shutil
 import signal
 import subprocess
@@ -13,6 +12,7 @@ import traceback
 from pathlib import Path
 
 from . import table
+from .arguments import parse_with_server_flags
 from .contenders import CONTENDERS, Deployment, Unavailable
 from .engine import Setup, last_line
 from .parts import PARTS
@@ -39,12 +39,7 @@ def parse_arguments():
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu: a trial with a tiny model")
     add("--output", type=Path, default=Path("build/bench-gpu"), help="for results and logs")
     add("--append", action="store_true", help="keep the other results that are in --output")
-    add("--engine-python", default=sys.executable, help="has vLLM; this Python runs the daemons")
-    add("--vllm-flags", type=shlex.split, default=[], help="for every `vllm serve`")
-    add("--kvd-flags", type=shlex.split, default=[], help="for every `kvd serve`")
-    arguments = parser.parse_args()
-    if arguments.rounds < 2:
-        parser.error("a spread needs at least two rounds")
+    arguments = parse_with_server_flags(parser)
     if arguments.layers is not None and arguments.layers < 1:
         parser.error("a model needs at least one layer")
     offered = {part for name in arguments.contenders for part in CONTENDERS[name].parts}

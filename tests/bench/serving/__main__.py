@@ -2,13 +2,13 @@
 
 import argparse
 import json
-import shlex
 import signal
 import sys
 from pathlib import Path
 from statistics import median, quantiles
 
 from bench import report
+from bench.gpu.arguments import parse_with_server_flags
 from bench.gpu.contenders import Deployment, Unavailable
 from bench.gpu.engine import Setup
 
@@ -34,13 +34,7 @@ def parse_arguments():
     add("--contenders", nargs="+", choices=CONTENDERS, default=["kvd", "lmcache"])
     add("--rounds", type=int, default=30, help="of the part with no hits")
     add("--output", type=Path, default=Path("build/bench-serving"), help="for results and logs")
-    add("--engine-python", default=sys.executable, help="has vLLM; this Python runs the daemons")
-    add("--vllm-flags", type=shlex.split, default=[], help="for every `vllm serve`")
-    add("--kvd-flags", type=shlex.split, default=[], help="for every `kvd serve`")
-    arguments = parser.parse_args()
-    if arguments.rounds < 2:
-        parser.error("a spread needs at least two rounds")
-    return arguments
+    return parse_with_server_flags(parser)
 
 
 def summary(played, reference, on_gpu):
