@@ -4,11 +4,11 @@ What must stay true: a copy's fence is recorded and its request is sent under on
 """
 
 import os
+import struct
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from . import wire
@@ -41,6 +41,7 @@ class Cache:
         request: Callable[[int, wire.Memory], wire.Attach],
         export: Export,
         label: str = "",
+        pages_per_block: int = 1,
     ) -> None:
         self.namespace = namespace
         self.attached = Future(ignore)  # the latest attach
@@ -49,6 +50,7 @@ class Cache:
         self._request = request
         self._export = export
         self._label = label or namespace.name
+        self._has_pages = pages_per_block > 1
         self._is_suspended = False
         self._next_try = 0.0
         self._back_off = _FIRST_BACK_OFF
@@ -67,6 +69,7 @@ class Cache:
         extra_keys: list[Any] | None = None,
         about: wire.About | None = None,
         tenant: CacheSalt = None,
+        deadline: float | None = None,
     ) -> Future[wire.Stored]:
         """Copies blocks into the daemon.
 
@@ -77,28 +80,34 @@ class Cache:
 
         Ranks with the same bytes can divide the copying. Each gives `turn` as its replica rank and
         the number of replicas, `n`, and then copies every n-th block.
+
+        `deadline` is a time of `time.monotonic`. The daemon discards a copy that ends later. From
+        then on the blocks may be reused, even if the future is not done.
         """
         replica_rank, replicas = turn
         hashes = list(hashes)
-        block_ids = list(block_ids)
         token_ids = None if tokens is None else list(tokens)
 
-        def request(fence: bytes | None) -> wire.Store:
+        def request(connection: Connection, future: Future[Any]) -> wire.Store:
+            ids, page_ids = self._encode_ids(block_ids)
+            due = None if deadline is None else connection.to_daemon_clock(deadline)
             return wire.Store(
                 self._number,
                 boot,
                 hashes,
-                block_ids,
+                ids,
                 parent,
                 salt,
                 token_ids,
-                fence,
+                self._export.fence(future),
                 chained,
                 replica_rank,
                 replicas,
                 extra_keys,
                 about or wire.About(),
                 wire.tenant_of(tenant),
+                page_ids,
+                due,
             )
 
         future: Future[wire.Stored] = Future(lambda stored, _: stored)
@@ -127,11 +136,15 @@ class Cache:
         """Copies the hit's blocks from number `start` on, and counts as one of its readers.
 
         A daemon that does not speak `wire.SLICE_VERSION` ignores `layers`, and copies them all.
+        If a block has several pages, those given as `wire.NO_PAGE` are left out.
         """
         boot, hit_id = (hit.boot, hit.id) if isinstance(hit, Hit) else hit
-        request = partial(
-            wire.Load, self._number, boot, hit_id, start, list(block_ids), layers=layers
-        )
+
+        def request(_: Connection, future: Future[Any]) -> wire.Load:
+            ids, page_ids = self._encode_ids(block_ids)
+            fence = self._export.fence(future)
+            return wire.Load(self._number, boot, hit_id, start, ids, fence, layers, page_ids)
+
         return self._copy(request, Future(ignore))
 
     def suspend(self) -> Future[None]:
@@ -170,14 +183,23 @@ class Cache:
             wire.Detach(self._number), Future(lambda *_: self._export.close())
         )
 
-    def _copy(self, request: Callable[[bytes | None], wire.Request], future: F) -> F:
+    def _encode_ids(self, ids: Sequence[int]) -> tuple[list[int], bytes]:
+        """Gives a request's `block_ids` and `page_ids`, of which one is empty."""
+        if not self._has_pages:
+            return list(ids), b""
+        try:
+            return [], struct.pack(f"<{len(ids)}i", *ids)
+        except struct.error as error:
+            raise BadRequest(f"page ids must be 32-bit integers ({error})") from None
+
+    def _copy(self, request: Callable[[Connection, Future[Any]], wire.Request], future: F) -> F:
         try:
             # Without the lock, another thread could take the fence before its job is sent.
             with self._client._lock:
                 connection = self._client._connect()
                 if self.attached._error:
                     raise copy(self.attached._error)
-                connection.send(request(self._export.fence(future)), future)
+                connection.send(request(connection, future), future)
         except KvdError as error:
             future._fail(error)
         return future
@@ -197,9 +219,7 @@ class Cache:
         fds: list[int] = []
         try:
             memory, fds = self._export.describe()
-            version = (
-                wire.VMM_VERSION if isinstance(memory, wire.VmmMemory) else wire.OLDEST_VERSION
-            )
+            version = wire.first_version_with(memory)
             connection.send_on_lifeline(
                 self._request(self._number, memory), self.attached, fds, since=version
             )

@@ -27,6 +27,7 @@ from .caller import F
 from .connection import Connection
 from .errors import (
     AttachFailed,
+    BadRequest,
     KvdError,
     Overloaded,
     Timeout,
@@ -118,6 +119,7 @@ class Client(Operations):
         identity: Mapping[str, str] = {},
         wait: bool = True,
         replaces: str = "",
+        pages_per_block: int = 1,
     ) -> Cache:
         """Lets the daemon copy to and from `memory`.
 
@@ -126,10 +128,17 @@ class Client(Operations):
         bytes of a block; each `group` in it has entries of its own. `label` and `identity` are for
         people. Without `wait`, the outcome is in `Cache.attached`.
 
+        A list has an allocation for each layer of each layout, all `SharedMemory` or all CUDA
+        tensors. With a list, a block may consist of `pages_per_block` pages that lie anywhere. The
+        layouts then describe pages, and copies take the id of each page.
+
         `replaces` is the namespace of this client's earlier weights. When that one has been
         detached and no other client has it, its entries are the first to be evicted.
         """
         layouts = as_segments(layout)
+        if pages_per_block != 1 and not isinstance(memory, list):
+            raise BadRequest("pages_per_block needs a list of allocations, one for each layer")
+        entries = Namespace.of(namespace, layouts, group, pages_per_block)
         number = next(self._attachment_ids)
         request = partial(
             wire.Attach,
@@ -139,10 +148,9 @@ class Client(Operations):
             group=group,
             identity=dict(identity),
             replaces=replaces,
+            pages_per_block=pages_per_block,
         )
-        cache = Cache(
-            self, number, Namespace.of(namespace, layouts, group), request, export(memory), label
-        )
+        cache = Cache(self, number, entries, request, export(memory), label, pages_per_block)
         try:
             with self._lock:
                 try:

@@ -13,11 +13,14 @@ What must stay true:
 - A pending copy fails with `Unavailable` only when it can no longer touch the client's memory. That
   is at the end of the control socket, or after a grace period if the daemon crashed with copies
   queued on a GPU.
+- `to_daemon_clock` never gives a later moment than it was asked for. The two clocks differ if a
+  container has a time namespace of its own.
 - Only `pump` and `close` wait for the daemon, and only until their deadline.
 """
 
 import functools
 import itertools
+import math
 import os
 import select
 import socket
@@ -72,6 +75,7 @@ class Connection:
         # The grace period after a crash: how long copies may outlast a daemon that said no goodbye.
         self.afterlife = 0.0
         self._copies_end = 0.0
+        self._clock_offset = -math.inf  # the least by which the daemon's clock is ahead of ours
         self._control_socket = _dial(run_dir)
         _control_sockets.add(self._control_socket)
         self._lock = threading.RLock()
@@ -128,6 +132,14 @@ class Connection:
                 future._fail(
                     Unavailable(f"cannot write to the kvd daemon at {self.run_dir}: {error}")
                 )
+
+    def to_daemon_clock(self, moment: float) -> float:
+        """Converts a time of `time.monotonic`, to within the delay of the promptest reply."""
+        if not self.boot:
+            raise Unavailable(f"the kvd daemon at {self.run_dir} has not answered yet")
+        if self.version < wire.DEADLINE_VERSION:
+            raise VersionMismatch("this daemon cannot enforce a store's deadline; upgrade it")
+        return moment + self._clock_offset
 
     def pump(self, finished: Callable[[], bool], deadline: float) -> None:
         """Delivers replies until `finished` is true or the deadline has passed."""
@@ -204,6 +216,8 @@ class Connection:
             return None
         if isinstance(body, wire.Welcome | wire.Found):
             self.wants_tokens = body.wants_tokens
+        if isinstance(body, wire.Welcome | wire.Found | wire.Done) and body.clock is not None:
+            self._clock_offset = max(self._clock_offset, body.clock - time.monotonic())
         if isinstance(body, wire.Welcome):
             self.version = body.version
         needed_version = self._needed_versions.pop(request_id, 0)

@@ -29,6 +29,9 @@ from .futures import Future
 from .paths import shm_device
 
 _FIRST_FENCES = 32  # more are made only if that many jobs are under way
+_OR_DESCRIPTORS = (
+    ', or add --enable-cumem-allocator and set the connector\'s option "gpu_export" to "fd"'
+)
 
 
 @dataclass
@@ -107,36 +110,26 @@ class CudaExport(_GpuExport):
     def __init__(self, tensor: Any) -> None:
         self._tensor = tensor  # This reference keeps the memory allocated.
         place = _locate(tensor)
-        address = place.address
-        self._nbytes = place.nbytes
-        try:
-            context = call(
-                "cuPointerGetAttribute",
-                cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT,
-                address,
-            )
-            with current(context):
-                base, size = call("cuMemGetAddressRange", address)
-                self._handle = handle_bytes(call("cuIpcGetMemHandle", base))
-        except CudaError as error:
-            raise Unsupported(
-                f"this GPU memory cannot be exported ({error}). CUDA IPC takes only memory from "
-                "cudaMalloc: remove expandable_segments and backend:cudaMallocAsync from "
-                "PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF, or add --enable-cumem-allocator "
-                'and set the connector\'s option "gpu_export" to "fd"'
-            ) from None
-        self._offset = address - int(base)
-        if self._offset + self._nbytes > size:
-            raise BadRequest(
-                "the tensor spans several allocations, which cannot be exported together"
-            )
+        context, (self._region,) = _ipc_regions([place], _OR_DESCRIPTORS)
         super().__init__(context, place.stream)
 
     def describe(self) -> tuple[wire.Memory, list[int]]:
+        region = self._region
         memory = wire.CudaMemory(
-            handle=self._handle, offset=self._offset, nbytes=self._nbytes, **self._about_engine()
+            handle=region.handle, offset=region.offset, nbytes=region.nbytes, **self._about_engine()
         )
         return memory, []
+
+
+class CudaLayersExport(_GpuExport):
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        self._tensors = list(tensors)
+        places = [_locate(tensor) for tensor in tensors]
+        context, self._regions = _ipc_regions(places)
+        super().__init__(context, places[0].stream)
+
+    def describe(self) -> tuple[wire.Memory, list[int]]:
+        return wire.CudaLayers(layers=self._regions, **self._about_engine()), []
 
 
 class VmmExport(_GpuExport):
@@ -208,6 +201,37 @@ class VmmExport(_GpuExport):
                 address = int(base) + size
                 extents.append(range(int(base), address))
         return extents
+
+
+def _ipc_regions(
+    places: Sequence[_Place], other_fix: str = ""
+) -> tuple[object, list[wire.CudaRegion]]:
+    """The context that owns the tensors, and where each of them is in its allocation."""
+    owner = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
+    handles: dict[int, bytes] = {}
+    regions = []
+    try:
+        contexts = [call("cuPointerGetAttribute", owner, place.address) for place in places]
+        if len({int(context) for context in contexts}) > 1:
+            raise BadRequest("the tensors are on several GPUs; attach those of each GPU apart")
+        with current(contexts[0]):
+            for place in places:
+                base, size = call("cuMemGetAddressRange", place.address)
+                if int(base) not in handles:
+                    handles[int(base)] = handle_bytes(call("cuIpcGetMemHandle", base))
+                offset = place.address - int(base)
+                if offset + place.nbytes > size:
+                    raise BadRequest(
+                        "the tensor spans several allocations, which cannot be exported together"
+                    )
+                regions.append(wire.CudaRegion(handles[int(base)], offset, place.nbytes))
+    except CudaError as error:
+        raise Unsupported(
+            f"this GPU memory cannot be exported ({error}). CUDA IPC takes only memory from "
+            "cudaMalloc: remove expandable_segments and backend:cudaMallocAsync from "
+            f"PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF{other_fix}"
+        ) from None
+    return contexts[0], regions
 
 
 def _descriptor_of(address: int) -> int:

@@ -62,6 +62,11 @@ class Layout(Struct, frozen=True):
         last_page = sum(stride * (count - 1) for stride, count, _ in self._axes())
         return self.offset + last_page + self.head_bytes if self.layers else 0
 
+    @property
+    def layer_bytes(self) -> int:
+        """The least size of memory that holds the first layer."""
+        return self.nbytes - max(0, self.layers - 1) * self.layer_stride
+
     def _axes(self) -> list[tuple[int, int, str]]:
         return [
             (self.head_stride, self.heads, "head_stride"),
@@ -120,9 +125,11 @@ class Namespace(Struct, frozen=True):
     group: Annotated[int, Meta(ge=0, le=MAX_CELLS)] = 0
 
     @classmethod
-    def of(cls, name: str, layout: Layout | Sequence[Layout], group: int = 0) -> Self:
+    def of(
+        cls, name: str, layout: Layout | Sequence[Layout], group: int = 0, pages_per_block: int = 1
+    ) -> Self:
         """The namespace that `Client.attach` uses. Each layout stands for one segment."""
-        layouts = as_segments(layout)
+        layouts = as_blocks(as_segments(layout), pages_per_block)
         segments = tuple(
             Segment(part.total_layers, part.total_heads, part.head_bytes) for part in layouts
         )
@@ -141,3 +148,41 @@ def as_segments(layout: Layout | Sequence[Layout]) -> tuple[Layout, ...]:
     if len({(part.blocks, part.block_tokens) for part in layouts}) != 1:
         raise BadRequest("give one Layout, or several with the same blocks and block_tokens")
     return layouts
+
+
+def as_blocks(layouts: tuple[Layout, ...], pages_per_block: int) -> tuple[Layout, ...]:
+    """Turns layouts of pages into those of one block, as it would be if its pages were adjacent."""
+    if pages_per_block == 1:
+        return layouts
+    if type(pages_per_block) is not int or pages_per_block < 1:
+        raise BadRequest(f"pages_per_block must be a positive int, not {pages_per_block!r}")
+    if any(part.heads > 1 or part.block_stride != part.head_bytes for part in layouts):
+        raise BadRequest(
+            "with pages_per_block, a Layout must have heads=1 and no gaps between its pages"
+        )
+    return tuple(
+        structs.replace(
+            part,
+            blocks=1,
+            head_bytes=part.head_bytes * pages_per_block,
+            block_tokens=part.block_tokens * pages_per_block,
+            head_stride=part.head_bytes * pages_per_block,
+            block_stride=part.head_bytes * pages_per_block,
+            layer_stride=part.head_bytes * pages_per_block,
+        )
+        for part in layouts
+    )
+
+
+def check_layer_sizes(layouts: Sequence[Layout], sizes: Sequence[int]) -> None:
+    """Checks a list of allocations, which has one for each layer of each layout."""
+    layers = sum(part.layers for part in layouts)
+    if len(sizes) != layers:
+        raise BadRequest(
+            f"the layouts have {layers} layers, but the list has {len(sizes)} allocations; "
+            "give one for each layer"
+        )
+    needs = [part.layer_bytes for part in layouts for _ in range(part.layers)]
+    for number, (needed, size) in enumerate(zip(needs, sizes, strict=True)):
+        if needed > size:
+            raise BadRequest(f"allocation {number} has {size} bytes, but its layer needs {needed}")

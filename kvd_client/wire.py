@@ -14,7 +14,7 @@ from .events import Change
 from .layout import MAX_BLOCK_TOKENS, MAX_SEGMENTS, Layout, Namespace
 
 OLDEST_VERSION = 1
-NEWEST_VERSION = 5
+NEWEST_VERSION = 6
 VMM_VERSION = 2  # the first with VmmMemory
 DESCRIBE_VERSION = 2  # the first with Describe
 PACKED_VERSION = 3  # the first with PackedHashes
@@ -22,6 +22,8 @@ FINISH_VERSION = 4  # the first with Finish
 SLICE_VERSION = 4  # the first with LayerSlice
 CONTROL_VERSION = 5  # the first with Erase, Locate, Prefetch, Retain, Unretain, Drain and Warm
 REPORT_VERSION = 5  # the first with Loaded and CannotAttach
+LAYERS_VERSION = 6  # the first with HostLayers and CudaLayers, and with pages
+DEADLINE_VERSION = 6  # the first with a store's deadline
 
 MAX_MESSAGE = 32 << 20
 MAX_LIFELINE_MESSAGE = 64 << 10
@@ -33,6 +35,7 @@ MAX_STORE_TOKENS = 1 << 22
 MAX_EXTRA_KEYS_VALUES = 1 << 20  # in one store
 MAX_EXTRA_KEYS_DEPTH = 16  # of lists and maps within each other
 MAX_ALLOCATIONS = 253  # the most descriptors that Linux passes with one message
+MAX_LAYERS = 512  # in a list of allocations
 MAX_SENTENCE = 1024
 MAX_PROMPT_TOKENS = 1 << 21
 MAX_CACHE_SALT = 1 << 16
@@ -41,8 +44,10 @@ MAX_TENANT = 256
 MAX_ADAPTERS = 256  # in a description
 MAX_RETENTIONS = 16  # of one request
 IPC_HANDLE_BYTES = 64
+NO_PAGE = -1  # in place of a page that a load is to leave out
 
 Id = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+Size = Annotated[int, Meta(ge=1, le=1 << 46)]
 Hash = Annotated[bytes, Meta(min_length=1, max_length=MAX_HASH_BYTES)]
 Hashes = Annotated[list[Hash], Meta(max_length=MAX_BLOCKS)]
 IpcHandle = Annotated[bytes, Meta(min_length=IPC_HANDLE_BYTES, max_length=IPC_HANDLE_BYTES)]
@@ -57,6 +62,7 @@ TokenIds = Annotated[
 ]
 Identity = Annotated[dict[Text, Text], Meta(max_length=256)]
 BlockIds = Annotated[list[int], Meta(max_length=MAX_BLOCKS)]
+PageIds = Annotated[bytes, Meta(max_length=4 * MAX_STORE_TOKENS)]  # each a little-endian int32
 # A client gives plain values. The daemon leaves them encoded until it has checked their size.
 ExtraKeys = Annotated[list[Raw], Meta(max_length=MAX_BLOCKS)]
 
@@ -135,8 +141,54 @@ class VmmMemory(Message, frozen=True):
     uid: int
 
 
-GpuMemory = CudaMemory | VmmMemory
-Memory = HostMemory | GpuMemory
+class HostLayers(Message, frozen=True):
+    """Each layer is at the start of a memfd. The memfds travel beside the message."""
+
+    sizes: Annotated[list[Size], Meta(min_length=1, max_length=MAX_ALLOCATIONS)]  # by memfd
+    layers: Annotated[list[Id], Meta(min_length=1, max_length=MAX_LAYERS)]  # each one's memfd
+
+    def __post_init__(self) -> None:
+        if max(self.layers, default=0) >= len(self.sizes):
+            raise ValueError(f"a layer names a memfd beyond the {len(self.sizes)} given")
+
+    @property
+    def layer_sizes(self) -> list[int]:
+        return [self.sizes[memfd] for memfd in self.layers]
+
+
+class CudaRegion(Struct, frozen=True, array_like=True):
+    """`nbytes` at `offset` in the allocation that `handle` names."""
+
+    handle: IpcHandle
+    offset: Id
+    nbytes: Size
+
+
+class CudaLayers(Message, frozen=True):
+    """Each layer is in a region of its own. The rest is as in `CudaMemory`."""
+
+    gpu: Annotated[str, Meta(max_length=64)]
+    layers: Annotated[list[CudaRegion], Meta(min_length=1, max_length=MAX_LAYERS)]
+    probe: IpcHandle
+    pid: int
+    shm_device: int
+    free_bytes: Id
+    uid: int
+
+    @property
+    def layer_sizes(self) -> list[int]:
+        return [region.nbytes for region in self.layers]
+
+
+Layers = HostLayers | CudaLayers
+GpuMemory = CudaMemory | VmmMemory | CudaLayers
+Memory = HostMemory | HostLayers | GpuMemory
+
+
+def first_version_with(memory: Memory) -> int:
+    if isinstance(memory, Layers):
+        return LAYERS_VERSION
+    return VMM_VERSION if isinstance(memory, VmmMemory) else OLDEST_VERSION
 
 
 class Attach(Message, frozen=True):
@@ -148,6 +200,8 @@ class Attach(Message, frozen=True):
     group: Annotated[int, Meta(ge=0, lt=MAX_GROUPS)] = 0
     identity: Identity = {}  # what the name is a digest of, to tell why two engines do not share
     replaces: Sentence = ""  # the name that this client had for its earlier weights
+    # With more than one, the layouts describe pages. Only a list of allocations may have that.
+    pages_per_block: Annotated[int, Meta(ge=1, le=MAX_BLOCK_TOKENS)] = 1
 
 
 class CannotAttach(Message, frozen=True):
@@ -344,6 +398,7 @@ class Load(Message, frozen=True):
     block_ids: BlockIds
     fence: IpcHandle | None = None  # an event to wait for; required with CUDA memory
     layers: LayerSlice | None = None  # None for all
+    page_ids: PageIds = b""  # in place of `block_ids`, if a block has several pages
 
 
 class About(Struct, frozen=True, array_like=True):
@@ -371,6 +426,8 @@ class Store(Message, frozen=True):
     extra_keys: ExtraKeys | None = None  # with `tokens`: one for each block
     about: About = About()
     tenant: Tenant = b""
+    page_ids: PageIds = b""  # in place of `block_ids`, if a block has several pages
+    deadline: float | None = None  # on the daemon's clock; a copy that ends later is discarded
 
 
 class Watch(Message, frozen=True):
@@ -443,10 +500,11 @@ class Measure(Message, frozen=True):
 class Welcome(Message, frozen=True):
     version: int
     wants_tokens: bool = False  # in stores, for KV events
+    clock: float | None = None  # the daemon's monotonic clock, as it answered
 
 
 class Done(Message, frozen=True):
-    pass
+    clock: float | None = None  # as in `Welcome`, and only in the reply to a ping
 
 
 class Goodbye(Message, frozen=True):
@@ -471,6 +529,7 @@ class Found(Message, frozen=True):
     shared_tokens: int = 0
     shared_store_tokens: int = 0  # of `tokens`
     seconds: float = 0.0  # that the daemon took to answer
+    clock: float | None = None  # as in `Welcome`
 
 
 class Issued(Message, frozen=True):

@@ -11,21 +11,20 @@ What must stay true:
 """
 
 import asyncio
-import fcntl
 import heapq
 import itertools
 import math
-import mmap
 import os
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 from kvd_client.errors import BadRequest, TransferFailed
-from kvd_client.memory import F_GET_SEALS, F_SEAL_SHRINK, populate
+from kvd_client.wire import HostLayers, HostMemory
 
+from . import memfds
 from .copier import COPIER, copy
 from .mapping import Mapping
 from .pool import Pool
@@ -43,17 +42,15 @@ _CANCELLED_PRIORITY = -1
 class HostMapping(Mapping):
     method = COPIER
 
-    def __init__(self, device: "HostDevice", fd: int, nbytes: int) -> None:
+    def __init__(
+        self, device: "HostDevice", memory: HostMemory | HostLayers, fds: Sequence[int]
+    ) -> None:
         try:
-            if not fcntl.fcntl(fd, F_GET_SEALS) & F_SEAL_SHRINK:
-                raise BadRequest(
-                    "the memory could shrink: seal it with F_SEAL_SHRINK, as SharedMemory does"
-                )
-            size = os.fstat(fd).st_size
-            if size < nbytes:
-                raise BadRequest(f"the memory has {size} bytes, not {nbytes}")
-            self._mapping = mmap.mmap(fd, nbytes)
-            populate(self._mapping, 0, nbytes)
+            if isinstance(memory, HostMemory):
+                self._mapping = memfds.map_one(fds[0], memory.nbytes)
+            else:
+                self._mapping, starts = memfds.map_side_by_side(fds, memory.sizes)
+                self.layer_offsets = [starts[memfd] for memfd in memory.layers]
         except OSError as error:
             raise BadRequest(
                 f"cannot map the memory ({error.strerror}); use SharedMemory"
@@ -97,8 +94,8 @@ class HostDevice:
         self._helpers = ThreadPoolExecutor(_MAX_THREADS - 1, "kvd-copy")
         threading.Thread(target=self._run, name="kvd-copy", daemon=True).start()
 
-    async def map(self, fd: int, nbytes: int) -> HostMapping:
-        return await asyncio.to_thread(HostMapping, self, fd, nbytes)
+    async def map(self, memory: HostMemory | HostLayers, fds: Sequence[int]) -> HostMapping:
+        return await asyncio.to_thread(HostMapping, self, memory, fds)
 
     def submit(
         self, mapping: HostMapping, direction: Direction, descriptors: Descriptors, urgent: bool

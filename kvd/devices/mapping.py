@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from kvd_client.errors import TransferFailed
 
@@ -14,6 +14,7 @@ class Mapping(ABC):
     method: str  # The copy method, as the status shows it.
     needs_fence = False
     cancelled = False
+    layer_offsets: Sequence[int] = ()  # Where each layer starts, if each has its own allocation.
 
     @abstractmethod
     def copy(

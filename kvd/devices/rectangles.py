@@ -7,8 +7,13 @@ can share entries. A rank holds only some of the layers and heads: its shard.
 A descriptor describes a rectangle: `ROWS` runs of `WIDTH` bytes, a fixed pitch apart on each side.
 Each row is one layer. A `Shard` works out the rectangles of one block once, and a copy only adds
 each block's offsets to them. The code that runs descriptors knows nothing of ranks or layouts.
+
+Two things cut a block into more rectangles. Layers in allocations of their own share a rectangle
+only while they are evenly spaced. And if a block consists of several pages, each run of adjacent
+pages has rectangles of its own.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -16,8 +21,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvd_client.layout import Layout
-from kvd_client.wire import LayerSlice
+from kvd_client.layout import Layout, as_blocks
+from kvd_client.wire import NO_PAGE, LayerSlice
 
 Descriptors = NDArray[np.int64]
 """An array with one rectangle in each row, in the columns below.
@@ -26,6 +31,7 @@ Sources and destinations are byte offsets into the two memories.
 """
 
 _COLUMNS = 6
+_PIECE_RECTANGLES = 1 << 15  # Describing this many takes the event loop about a millisecond.
 SOURCE, DESTINATION, WIDTH, ROWS, SOURCE_PITCH, DESTINATION_PITCH = range(_COLUMNS)
 # Selecting the columns in this order swaps the source and the destination.
 _REVERSED = [DESTINATION, SOURCE, WIDTH, ROWS, DESTINATION_PITCH, SOURCE_PITCH]
@@ -42,6 +48,15 @@ class _Rectangle(NamedTuple):
     destination_pitch: int
 
 
+class _LayerRun(NamedTuple):
+    """Layers that are evenly spaced in the engine's memory."""
+
+    first: int
+    length: int
+    offset: int
+    pitch: int
+
+
 class Direction(IntEnum):
     """Loads have priority, because a request waits for a load but not for a store."""
 
@@ -52,34 +67,71 @@ class Direction(IntEnum):
 class Shard:
     """The part of each entry that one attachment holds, and where it is in the engine's memory."""
 
-    def __init__(self, layouts: Sequence[Layout]) -> None:
+    def __init__(
+        self, layouts: Sequence[Layout], pages_per_block: int = 1, layer_offsets: Sequence[int] = ()
+    ) -> None:
+        """`layer_offsets` has the start of each layer of each layout, in place of their strides."""
+        self.pages_per_block = pages_per_block
+        self.has_placed_layers = bool(layer_offsets)
+        self._layouts = tuple(layouts)
+        layouts = as_blocks(self._layouts, pages_per_block)
+        offsets = iter(layer_offsets)
         # A cell is one head of one layer of one segment. This has a bit for each cell in the shard.
         self.cells = 0
         self.nbytes = sum(layout.layers * layout.heads * layout.head_bytes for layout in layouts)
         rectangles = []
-        block_strides = []
+        page_strides = []
         segment_first_cell = 0
         segment_offset = 0
         for layout in layouts:
             self.cells |= _cell_mask(layout) << segment_first_cell
-            for rectangle in _rectangles(layout, segment_offset):
-                rectangles.append(rectangle)
-                block_strides.append(layout.block_stride)
+            own_offsets = list(itertools.islice(offsets, layout.layers))
+            for layers in _layer_runs(layout, own_offsets):
+                for rectangle in _rectangles(layout, layers, segment_offset):
+                    rectangles.append(rectangle)
+                    page_strides.append(layout.block_stride // pages_per_block)
             segment_cells = layout.total_layers * layout.total_heads
             segment_first_cell += segment_cells
             segment_offset += segment_cells * layout.head_bytes
         # These descriptors store the engine's block 0 at offset 0 of the pool.
         self.block = np.array(rectangles, np.int64)
         self._load_block = self.block[:, _REVERSED]
-        self._block_strides = np.array(block_strides, np.int64)
+        self._page_strides = np.array(page_strides, np.int64)
+
+    def placed(self, layer_offsets: Sequence[int]) -> "Shard":
+        """The same shard, in memory whose layers start at these offsets."""
+        return Shard(self._layouts, self.pages_per_block, layer_offsets) if layer_offsets else self
+
+    def pieces(self, blocks: int) -> list[slice]:
+        """Cut a copy into pieces, each of which is quick to describe even if it is scattered."""
+        if not self.has_placed_layers:
+            return [slice(None)]
+        step = max(1, _PIECE_RECTANGLES // (len(self.block) * self.pages_per_block))
+        return [slice(start, start + step) for start in range(0, max(1, blocks), step)]
 
     def descriptors(
         self, direction: Direction, block_ids: NDArray[np.int64], slots: NDArray[np.int64]
     ) -> Descriptors:
-        """Describe a copy between the engine's `block_ids` and the pool offsets `slots`."""
-        engine_offsets = block_ids[:, None] * self._block_strides
-        pool_offsets = slots[:, None]
-        result = np.empty((len(slots), len(self.block), _COLUMNS), np.int64)
+        """Describe a copy between the engine's `block_ids` and the pool offsets `slots`.
+
+        If a block has several pages, `block_ids` has a row of page ids for each block.
+        """
+        if self.pages_per_block == 1:
+            return self._describe(direction, block_ids, slots[:, None]).reshape(-1, _COLUMNS)
+        firsts, lengths = _page_runs(block_ids)
+        pages = firsts % self.pages_per_block
+        pool_offsets = pages[:, None] * self._page_strides
+        pool_offsets += slots[firsts // self.pages_per_block, None]
+        result = self._describe(direction, block_ids.ravel()[firsts], pool_offsets)
+        result[:, :, WIDTH] = lengths[:, None] * self._page_strides
+        return result.reshape(-1, _COLUMNS)
+
+    def _describe(
+        self, direction: Direction, page_ids: NDArray[np.int64], pool_offsets: NDArray[np.int64]
+    ) -> Descriptors:
+        """Return the rectangles of a block that starts at each of the pages, in a row for each."""
+        engine_offsets = page_ids[:, None] * self._page_strides
+        result = np.empty((len(page_ids), len(self.block), _COLUMNS), np.int64)
         if direction is Direction.LOAD:
             result[:] = self._load_block
             result[:, :, SOURCE] += pool_offsets
@@ -88,7 +140,7 @@ class Shard:
             result[:] = self.block
             result[:, :, SOURCE] += engine_offsets
             result[:, :, DESTINATION] += pool_offsets
-        return result.reshape(-1, _COLUMNS)
+        return result
 
 
 def size_of(descriptors: Descriptors) -> int:
@@ -127,23 +179,47 @@ def _cell_mask(layout: Layout) -> int:
     return mask
 
 
-def _rectangles(layout: Layout, segment_offset: int) -> Iterator[_Rectangle]:
-    """Yield the rectangles that store one segment of block 0 in a slot at offset 0."""
-    if not layout.layers:
-        return
+def _page_runs(page_ids: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return where each run of adjacent pages within a block starts, and its length."""
+    is_first = np.ones(page_ids.shape, bool)
+    before = page_ids[:, :-1]
+    is_first[:, 1:] = (page_ids[:, 1:] != before + 1) | (before == NO_PAGE)
+    firsts = np.flatnonzero(is_first)
+    lengths = np.diff(firsts, append=page_ids.size)
+    is_wanted = page_ids.ravel()[firsts] != NO_PAGE
+    return firsts[is_wanted], lengths[is_wanted]
+
+
+def _layer_runs(layout: Layout, offsets: Sequence[int]) -> Iterator[_LayerRun]:
+    if not offsets and layout.layers:
+        yield _LayerRun(0, layout.layers, 0, layout.layer_stride)
+    first = 0
+    while first < len(offsets):
+        gaps = [after - before for before, after in itertools.pairwise(offsets[first:])]
+        pitch = max([layout.block_stride, *gaps[:1]])  # A pitch cannot be negative.
+        count = 1
+        while count <= len(gaps) and gaps[count - 1] == pitch:
+            count += 1
+        yield _LayerRun(first, count, offsets[first], pitch)
+        first += count
+
+
+def _rectangles(layout: Layout, layers: _LayerRun, segment_offset: int) -> Iterator[_Rectangle]:
+    """Yield the rectangles that store these layers of block 0 in a slot at offset 0."""
     layer_bytes = layout.total_heads * layout.head_bytes
+    first_layer = layout.first_layer + layers.first
     shard_offset = (
-        segment_offset + layout.first_layer * layer_bytes + layout.first_head * layout.head_bytes
+        segment_offset + first_layer * layer_bytes + layout.first_head * layout.head_bytes
     )
     # One rectangle covers all heads if they are contiguous in the engine's memory.
     heads_are_contiguous = layout.head_stride == layout.head_bytes
     heads_per_rectangle = layout.heads if heads_are_contiguous else 1
     for head in range(0, layout.heads, heads_per_rectangle):
         yield _Rectangle(
-            source=layout.offset + head * layout.head_stride,
+            source=layers.offset + layout.offset + head * layout.head_stride,
             destination=shard_offset + head * layout.head_bytes,
             width=heads_per_rectangle * layout.head_bytes,
-            rows=layout.layers,
-            source_pitch=layout.layer_stride,
+            rows=layers.length,
+            source_pitch=layers.pitch,
             destination_pitch=layer_bytes,
         )

@@ -5,6 +5,7 @@ Each takes its references at once and returns a coroutine, so that requests act 
 What must stay true:
 - A copy holds its entries until the device says that it has ended, however it ends.
 - A load reads only entries that are READY and verified.
+- A store that ends after its deadline adds nothing, since the engine may have reused its blocks.
 """
 
 import asyncio
@@ -58,9 +59,13 @@ class EngineBlocks(NamedTuple):
     """The engine's side of a copy."""
 
     memory: EngineMemory
-    block_ids: Ints
+    block_ids: Ints  # or a row of page ids for each block
     fence: bytes | None
     layers: LayerSlice | None = None  # None for all
+    deadline: float | None = None  # of a store, on the monotonic clock
+
+    def is_late(self) -> bool:
+        return self.deadline is not None and not time.monotonic() < self.deadline
 
 
 class StoreKeys(NamedTuple):
@@ -153,7 +158,7 @@ class Copies:
             part = source._replace(block_ids=source.block_ids[reservation.positions])
             # Even with nothing to copy, this waits for earlier stores of the same blocks.
             await self._copy(Direction.STORE, reservation.entries, part, urgent=is_awaited)
-            written = True
+            written = not source.is_late()
         finally:
             ready = self.cache.end_store(reservation, memory.shard.cells, written=written)
         if self.seals:
@@ -162,6 +167,10 @@ class Copies:
         self.counters.add("stored_blocks", len(ready), namespace=name)
         if reservation.reason:
             self.counters.add("dropped_blocks", reservation.dropped, reservation.reason, name)
+        if not written:
+            late = len(reservation.entries)
+            self.counters.add("dropped_blocks", late, DropReason.LATE, name)
+            return Stored(0, late + reservation.dropped, DropReason.LATE)
         return Stored(len(reservation.entries), reservation.dropped, reservation.reason)
 
     async def _copy(
@@ -169,11 +178,15 @@ class Copies:
     ) -> None:
         start = time.monotonic()
         shard = blocks.memory.shard
-        descriptors = shard.descriptors(direction, blocks.block_ids, self.cache.offsets(entries))
-        if blocks.layers:
-            descriptors = sliced(descriptors, blocks.layers)
-        await blocks.memory.mapping.copy(direction, descriptors, blocks.fence, urgent)
-        self.counters.copied(direction.name.lower(), size_of(descriptors), start)
+        slots = self.cache.offsets(entries)
+        nbytes = 0
+        for piece in shard.pieces(len(entries)):
+            descriptors = shard.descriptors(direction, blocks.block_ids[piece], slots[piece])
+            if blocks.layers:
+                descriptors = sliced(descriptors, blocks.layers)
+            await blocks.memory.mapping.copy(direction, descriptors, blocks.fence, urgent)
+            nbytes += size_of(descriptors)
+        self.counters.copied(direction.name.lower(), nbytes, start)
 
     def _parent_in_pool(self, keys: StoreKeys) -> bytes | None:
         """A lookup can reach a parent in a storage tier, so its children are no orphans."""

@@ -31,6 +31,7 @@ class DropReason(StrEnum):
     PAUSED = "paused"
     TENANT_LIMIT = "tenant_limit"
     PURGING = "purging"
+    LATE = "late"
 
 
 class TicketOutcome(StrEnum):

@@ -22,7 +22,7 @@ from kvd.rpc.dispatch import Answer
 from kvd.rpc.tasks import spawn
 from kvd_client import wire
 from kvd_client.errors import AttachFailed, BadRequest, KvdError, Overloaded
-from kvd_client.layout import Namespace, as_segments
+from kvd_client.layout import Namespace, as_segments, check_layer_sizes
 
 from . import limits
 from .failed_attaches import FailedAttaches
@@ -95,13 +95,16 @@ class Attachments:
 
     async def _attach(self, session: Session, request: wire.Attach, fds: list[int]) -> wire.Done:
         try:
-            shard = Shard(request.layouts)
+            namespace = Namespace.of(
+                request.name, request.layouts, request.group, request.pages_per_block
+            )
+            shard = Shard(request.layouts, request.pages_per_block)
             mapping = await self._map(request, shard, fds)
             if request.attachment in session.attachments:
                 await mapping.close()
                 raise BadRequest(f"the attachment id {request.attachment} is in use")
-            namespace = Namespace.of(request.name, request.layouts, request.group)
-            self._add(session, request, EngineMemory(mapping, shard, namespace))
+            memory = EngineMemory(mapping, shard.placed(mapping.layer_offsets), namespace)
+            self._add(session, request, memory)
         except KvdError as error:
             self.failures.add(session, request.attachment, _label_of(request), str(error))
             raise
@@ -113,8 +116,8 @@ class Attachments:
 
     async def _map(self, request: wire.Attach, shard: Shard, fds: list[int]) -> Mapping:
         memory = request.memory
-        if isinstance(memory, wire.HostMemory):
-            return await self._host.map(fds[0], memory.nbytes)
+        if isinstance(memory, wire.HostMemory | wire.HostLayers):
+            return await self._host.map(memory, fds)
         try:
             module = await asyncio.to_thread(importlib.import_module, "kvd.devices.cuda.device")
         except ImportError as error:
@@ -186,7 +189,11 @@ def _check(session: Session, request: wire.Attach, descriptor_count: int) -> Non
     needed = max(layout.nbytes for layout in as_segments(request.layouts))
     if not needed:
         raise BadRequest("give a Layout with at least one layer")
-    if needed > request.memory.nbytes:
+    if isinstance(request.memory, wire.Layers):
+        check_layer_sizes(request.layouts, request.memory.layer_sizes)
+    elif request.pages_per_block > 1:
+        raise BadRequest("pages_per_block needs a list of allocations, one for each layer")
+    elif needed > request.memory.nbytes:
         raise BadRequest(
             f"the layout needs {needed} bytes, but the memory has {request.memory.nbytes}"
         )
@@ -206,4 +213,6 @@ def _label_of(request: wire.Attach) -> str:
 def _descriptors_of(memory: wire.Memory) -> int:
     if isinstance(memory, wire.VmmMemory):
         return len(memory.allocations)
+    if isinstance(memory, wire.HostLayers):
+        return len(memory.sizes)
     return 1 if isinstance(memory, wire.HostMemory) else 0

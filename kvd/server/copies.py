@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kvd.cache.entries import ReplicaRank, Run
+from kvd.cache.entries import Ints, ReplicaRank, Run
 from kvd.events import event_metadata, extra_keys
 from kvd.manager.copies import EngineBlocks, Stored, StoreKeys
 from kvd.manager.leases import HitLease
@@ -18,6 +18,8 @@ from kvd_client.errors import BadRequest, HitExpired, Unavailable
 from . import limits
 from .savings import Savings
 from .session import Attachment, Session
+
+_PAGE_ID = np.dtype("<i4")
 
 
 class _Job:
@@ -52,21 +54,21 @@ class CopyHandlers:
             )
         target = _engine_blocks(attachment, request)
         require_distinct(request.block_ids, "the block ids of a load")
+        count = len(target.block_ids)
         try:
             lease = self._manager.hit_to_load(request.hit)
         except HitExpired:
-            if not request.block_ids:  # a miss has no lease
+            if not count:  # a miss has no lease
                 return wire.Done()
             raise
         run = _run_for(attachment, lease)
-        count = len(request.block_ids)
         if not run.first <= request.start <= run.first + len(run.entries) - count:
             raise BadRequest(
                 f"{count} blocks from start={request.start} lie outside the hit, which has "
                 f"{len(run.entries)} from {run.first}; give one block id for each block to load"
             )
         session.jobs.require(len(run.entries))
-        on_success = self._savings.expect(lease, run, request)
+        on_success = self._savings.expect(lease, run, range(request.start, request.start + count))
         copy = self._manager.load(lease, run, request.start, target)
         return _finish_load(_Job(session, attachment, len(run.entries)), copy, on_success)
 
@@ -75,7 +77,7 @@ class CopyHandlers:
         if request.boot not in (None, self._boot):
             raise Unavailable("the store was planned for another daemon, or before a restart")
         source = _engine_blocks(attachment, request)
-        keys = _store_keys(attachment, request)
+        keys = _store_keys(attachment, request, len(source.block_ids))
         count = len(keys.hashes)
         session.jobs.require(count)
         result = self._manager.store(keys, source)
@@ -110,6 +112,39 @@ def _engine_blocks(attachment: Attachment, request: wire.Load | wire.Store) -> E
         raise BadRequest(
             "a copy on a GPU needs a fence, or it could race with the engine's kernels"
         )
+    layers = request.layers if isinstance(request, wire.Load) else None
+    if layers and layers.number >= layers.slices:
+        raise BadRequest(f"slice {layers.number} is not one of {layers.slices}; count from 0")
+    if layers and memory.shard.has_placed_layers:
+        raise BadRequest("a list of allocations cannot be loaded in slices; load all the layers")
+    has_pages = memory.shard.pages_per_block > 1
+    if request.block_ids if has_pages else request.page_ids:
+        raise BadRequest("give page_ids if a block has several pages, and otherwise block_ids")
+    ids = _page_ids(attachment, request) if has_pages else _block_ids(attachment, request)
+    deadline = request.deadline if isinstance(request, wire.Store) else None
+    return EngineBlocks(memory, ids, request.fence, layers, deadline)
+
+
+def _page_ids(attachment: Attachment, request: wire.Load | wire.Store) -> Ints:
+    """Return a row for each block."""
+    pages_per_block = attachment.memory.shard.pages_per_block
+    if len(request.page_ids) % (pages_per_block * _PAGE_ID.itemsize):
+        raise BadRequest(f"give {pages_per_block} page ids for each block")
+    page_ids = np.frombuffer(request.page_ids, _PAGE_ID)
+    is_load = isinstance(request, wire.Load)
+    copied = np.sort(page_ids[page_ids != wire.NO_PAGE]) if is_load else page_ids
+    for extreme in (copied.min(initial=0), copied.max(initial=0)):
+        if not 0 <= int(extreme) < attachment.blocks:
+            raise BadRequest(
+                f"page id {extreme} is out of range: "
+                f"the layout has pages 0 to {attachment.blocks - 1}"
+            )
+    if is_load and (copied[1:] == copied[:-1]).any():
+        raise BadRequest("the page ids of a load must all differ")
+    return page_ids.astype(np.int64).reshape(-1, pages_per_block)
+
+
+def _block_ids(attachment: Attachment, request: wire.Load | wire.Store) -> Ints:
     block_ids = request.block_ids
     for extreme in (min(block_ids, default=0), max(block_ids, default=0)):
         if not 0 <= extreme < attachment.blocks:
@@ -117,21 +152,17 @@ def _engine_blocks(attachment: Attachment, request: wire.Load | wire.Store) -> E
                 f"block id {extreme} is out of range: "
                 f"the layout has blocks 0 to {attachment.blocks - 1}"
             )
-    parts = len(memory.shard.block)
+    parts = len(attachment.memory.shard.block)
     if len(block_ids) * parts > limits.RECTANGLES:
         raise BadRequest(
             f"a block of this layout lies in {parts} parts, and one copy may have "
             f"{limits.RECTANGLES}; send at most {limits.RECTANGLES // parts} blocks at a time"
         )
-    layers = request.layers if isinstance(request, wire.Load) else None
-    if layers and layers.number >= layers.slices:
-        raise BadRequest(f"slice {layers.number} is not one of {layers.slices}; count from 0")
-    return EngineBlocks(memory, np.array(block_ids, np.int64), request.fence, layers)
+    return np.array(block_ids, np.int64)
 
 
-def _store_keys(attachment: Attachment, request: wire.Store) -> StoreKeys:
+def _store_keys(attachment: Attachment, request: wire.Store, count: int) -> StoreKeys:
     namespace = attachment.memory.namespace
-    count = len(request.block_ids)
     if len(request.hashes) != count:
         raise BadRequest(
             f"{len(request.hashes)} hashes but {count} block ids; give one of each a block"

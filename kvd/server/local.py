@@ -13,6 +13,7 @@ import asyncio
 import logging
 import os
 import socket
+import time
 from collections import Counter
 from collections.abc import Awaitable
 from contextlib import suppress
@@ -201,7 +202,7 @@ class LocalServer:
         self._require_room(is_operator=hello.operator)
         session.routing_id = hello.session
         self._greeted[hello.session] = session
-        return wire.Welcome(version, wants_tokens=bool(self._settings.events))
+        return wire.Welcome(version, bool(self._settings.events), clock=time.monotonic())
 
     def _require_room(self, *, is_operator: bool) -> None:
         """An operator's command gets in when engines have filled the daemon."""

@@ -98,6 +98,7 @@ class LookupHandlers:
             shared_tokens=hit.shared_tokens,
             shared_store_tokens=hit.tier_tokens.get("shared", 0),
             seconds=time.monotonic() - start,
+            clock=time.monotonic(),
         )
 
 

@@ -1,5 +1,6 @@
 """Leads each request of a local client to its handler."""
 
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -75,6 +76,8 @@ class Requests:
                 self.attachments.failures.add(
                     session, request.attachment, request.label, request.reason
                 )
+            case wire.Ping():
+                return wire.Done(clock=time.monotonic())
             case wire.Describe():
                 self._describe(session, request)
             case wire.Unretain():

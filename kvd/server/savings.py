@@ -23,8 +23,8 @@ class Savings:
         for tier in TIERS:
             self._counters.add("loaded_tokens", report.tokens.get(tier, 0), tier, report.namespace)
 
-    def expect(self, lease: HitLease, run: Run, load: wire.Load) -> Callable[[], None] | None:
-        """Return what to call if the load succeeds, or None if it does not count."""
+    def expect(self, lease: HitLease, run: Run, blocks: range) -> Callable[[], None] | None:
+        """Return what to call if these blocks are loaded, or None if it does not count."""
         engine = lease.owner.description if isinstance(lease.owner, Session) else None
         if engine and engine.reports_loads:
             return None
@@ -32,7 +32,7 @@ class Savings:
         if run.namespace != max(lease.runs, key=_tokens_in).namespace:
             return None
         size = run.namespace.block_tokens
-        tokens = range(load.start * size, (load.start + len(load.block_ids)) * size)
+        tokens = range(blocks.start * size, blocks.stop * size)
         return partial(self._count, lease, run.namespace.name, tokens)
 
     def _count(self, lease: HitLease, namespace: str, tokens: range) -> None:

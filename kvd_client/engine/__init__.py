@@ -27,6 +27,7 @@ In each worker:
     layerwise.py    loads that run beside the forward pass
 
 `jobs.py` has what the two sides send each other, and `options.py` has the user's options.
-`files.py` and `sampling.py` help a shim to name the weights. `nodes/` is for an engine whose ranks
-are on several nodes.
+`identity.py` makes a namespace's name, and `files.py` and `sampling.py` help to name the weights.
+`nodes/` is for an engine whose ranks are on several nodes. `spmd/` takes the place of the tracker
+and the workers for an engine that has a scheduler on every rank and no jobs between them.
 """

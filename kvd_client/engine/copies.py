@@ -108,7 +108,7 @@ class Copies:
 
     def _deadline(self, job: LoadJob | StoreJob) -> float:
         nbytes = sum(len(part.block_ids) * self._entry_bytes[part.group] for part in job.parts)
-        return time.monotonic() + self._timeout + nbytes / _SLOWEST_BYTES_PER_SECOND
+        return deadline_for(nbytes, self._timeout)
 
     def _conclude(self, copy: _Copy, trouble: Exception | str | None, loads: EndedLoads) -> None:
         load = copy.load
@@ -123,6 +123,11 @@ class Copies:
             self._throttled.warning("a load failed: %s", trouble)
         if load.kind is LoadKind.WHOLE:
             (loads.succeeded if trouble is None else loads.failed).add(load.request_id)
+
+
+def deadline_for(nbytes: int, timeout: float) -> float:
+    """For a copy that starts now."""
+    return time.monotonic() + timeout + nbytes / _SLOWEST_BYTES_PER_SECOND
 
 
 def wait_for_all(futures: Iterable[Future[Any]], deadline: float) -> bool:

@@ -147,7 +147,7 @@ class Loads:
         refusal = LoadRefusal.OTHER_PREFIX if has_moved or NULL_BLOCK in block_ids else None
         number = self._holds.take(block_ids, hit)
 
-        by_tier = _tokens_by_tier(hit, tokens)
+        by_tier = tokens_by_tier(hit, tokens)
         is_handoff = request.incoming_handoff is not None
         kind = LoadKind.LAYERWISE if request.offer.is_layerwise else LoadKind.WHOLE
         is_timed = kind is LoadKind.WHOLE and not is_handoff  # which may wait for its prefill
@@ -261,7 +261,7 @@ class Loads:
         return self._costs.is_worth_loading(tokens, tier=None, is_layerwise=self.is_layerwise)
 
     def _is_worth_loading(self, request: TrackedRequest, hit: Hit, tokens: int) -> bool:
-        tier = _farthest(_tokens_by_tier(hit, tokens))
+        tier = _farthest(tokens_by_tier(hit, tokens))
         return self._costs.is_worth_loading(tokens, tier, is_layerwise=request.offer.is_layerwise)
 
     def _can_load_layerwise(self, request: TrackedRequest, hit: Hit, tokens: int) -> bool:
@@ -311,11 +311,11 @@ class Loads:
         self._counts[f"handoffs/{outcome}"] += 1
 
 
-def _farthest(tokens_by_tier: dict[Tier, int]) -> Tier:
-    return next(tier for tier in reversed(Tier) if tokens_by_tier[tier])
+def _farthest(by_tier: dict[Tier, int]) -> Tier:
+    return next(tier for tier in reversed(Tier) if by_tier[tier])
 
 
-def _tokens_by_tier(hit: Hit, tokens: int) -> dict[Tier, int]:
+def tokens_by_tier(hit: Hit, tokens: int) -> dict[Tier, int]:
     """The farthest tier has the end of the hit, which is the part that is loaded."""
     from_store = min(tokens, hit.shared_store_tokens)
     from_peer = min(tokens - from_store, hit.peer_tokens)

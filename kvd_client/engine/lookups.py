@@ -29,7 +29,7 @@ from .request import KeySpace
 
 _MOST_OPEN = 32
 _WAIT_SECONDS_PER_STEP = 0.001
-_READERS = 1 << 30  # So many that a hit stays pinned until the scheduler releases it.
+_UNTIL_RELEASED = 1 << 30
 # Fractions of a hit's lease.
 _RENEW_AFTER = 0.2
 _DISTRUST_AFTER = 0.8
@@ -111,7 +111,9 @@ class Lookups:
         costs: Costs,
         timeout: float,
         log: logging.Logger,
+        readers: int = _UNTIL_RELEASED,
     ) -> None:
+        """A hit stays pinned until it is released, or has been loaded `readers` times."""
         # Where answers come with the engine's steps, one may wait behind a long step. So a lookup
         # gets this many more steps when its time has run out.
         self.steps_of_grace = 0
@@ -120,6 +122,7 @@ class Lookups:
         self._sizes = sizes
         self._costs = costs
         self._timeout = timeout
+        self._readers = readers
         self._open: dict[str, _OpenLookup] = {}  # by request
         self._arrived: dict[str, _Arrival] = {}  # requests that the scheduler has yet to see
         self._wait_left = _WAIT_SECONDS_PER_STEP
@@ -180,7 +183,7 @@ class Lookups:
     def start_with_ticket(
         self, request_id: str, key_space: KeySpace, wants: Sequence[Want], ticket: str
     ) -> None:
-        pending = self._client.pull(ticket, wants, readers=_READERS, tenant=key_space.tenant)
+        pending = self._client.pull(ticket, wants, readers=self._readers, tenant=key_space.tenant)
         lookup = _OpenLookup(key_space, pending, _most_pinned(wants))
         self._open[request_id] = lookup
 
@@ -273,7 +276,7 @@ class Lookups:
     def _ask(self, wants: Sequence[Want], key_space: KeySpace) -> PendingHit:
         return self._client.lookup(
             wants,
-            readers=_READERS,
+            readers=self._readers,
             tenant=key_space.tenant,
             timeout=self._timeout,
             token_seconds=self._costs.token_seconds,

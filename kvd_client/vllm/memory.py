@@ -1,16 +1,13 @@
 """Makes vLLM's KV allocation fit to attach. On a CPU that means moving it into shared memory."""
 
-import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
-from ..memory import SharedMemory, VmmTensors
-from . import compat
+from ..memory import VmmTensors
+from ..pytorch.memory import move_to_shared_memory
 from .support import refuse
-
-_moved: weakref.WeakKeyDictionary[Any, SharedMemory] = weakref.WeakKeyDictionary()
 
 
 def share(views: Collection[Any], gpu_export: str = "ipc") -> object:
@@ -19,19 +16,13 @@ def share(views: Collection[Any], gpu_export: str = "ipc") -> object:
     If the memory has to move, every view follows it.
     """
     view = next(iter(views))
-    storage = view.untyped_storage()
     if view.is_cuda and not torch.version.hip:
         if gpu_export == "fd":
             return VmmTensors(_whole_storage(layer) for layer in views)
         return _whole_storage(view)
     if view.device.type != "cpu":
         refuse(f"a KV cache on this {view.device.type} device: it needs an NVIDIA GPU or the CPU")
-    if storage not in _moved:
-        _moved[storage] = SharedMemory(storage.nbytes())
-        shared = torch.frombuffer(_moved[storage].buffer, dtype=torch.uint8).untyped_storage()
-        shared.copy_(storage)
-        compat.swap_storages(storage, shared)
-    return _moved[storage]
+    return move_to_shared_memory(view)
 
 
 def _whole_storage(view: Any) -> Any:

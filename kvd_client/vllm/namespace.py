@@ -5,8 +5,6 @@ that was not in kvd 0.1 is left out wherever it says nothing. Where a name has c
 former one was right, the engine looks prompts up under both.
 """
 
-import hashlib
-import json
 import os
 import re
 from dataclasses import dataclass
@@ -19,14 +17,15 @@ from vllm.platforms import current_platform
 
 from ..engine import files, sampling
 from ..engine.attachments import Shard
+from ..engine.identity import Fields, digest_of, name_of, portable, shorten, text_of
 from . import compat, drafters, hub, media, parallel, settings, weights
 from .log import log
 from .options import Options
 from .placement import Placement
 from .weights import Weights
 
-_NOT_IDENTITY = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
-_LONGEST_VALUE = 48
+__all__ = ["Fields", "Identity", "identity_of", "name_of"]
+
 _MOST_CONFIG_FIELDS = 200
 _CHANGED = "{} changed while it started, so kvd cannot tell what it loaded; restart it"
 _FORMER_VLLM = "0.33."  # the only release that kvd 0.1 supported
@@ -36,9 +35,6 @@ _PAGE_FAMILIES = {
     **dict.fromkeys(["CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA"], "latents"),
     **dict.fromkeys(["TOKENSPEED_MLA", "TRITON_MLA"], "latents"),
 }
-
-Fields = dict[str, str]
-"""The fields of a namespace, each as a short text or else as the digest of its text."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +48,7 @@ class Identity:
     has_random_hashes: bool = False
 
     def with_weights(self, name: str) -> Fields:
-        return self.without_weights | _shorten({"weights": name})
+        return self.without_weights | shorten({"weights": name})
 
 
 def identity_of(config: Any, placement: Placement, options: Options, model: Any = None) -> Identity:
@@ -64,30 +60,26 @@ def identity_of(config: Any, placement: Placement, options: Options, model: Any 
     fields = _canonical(spelt) | omitted | _media_fields(config)
     if placement.parts:
         fields["parts_on_nodes"] = (
-            f"{len(placement.parts)} ({_digest(_text(placement.parts))[:32]})"
+            f"{len(placement.parts)} ({digest_of(text_of(placement.parts))[:32]})"
         )
     if options.compat_id is not None:
         fields = _declared_compatible(fields, shards, options.compat_id)
     drafter = _drafter(config)
-    at_start = _shorten(fields | _weights_fields(target.name, draft.name, drafter))
+    at_start = shorten(fields | _weights_fields(target.name, draft.name, drafter))
     log.debug("kvd's namespace is made of %s", fields)
 
     former_name = None
     may_have_former_name = vllm.__version__.startswith(_FORMER_VLLM) and not omitted
     if may_have_former_name and not placement.parts and target.former_name and draft.former_name:
         former_weights = _weights_fields(target.former_name, draft.former_name, drafter)
-        former_name = name_of(_shorten(spelt | _page_fields(placement.former) | former_weights))
+        former_name = name_of(shorten(spelt | _page_fields(placement.former) | former_weights))
     return Identity(
         at_start,
-        without_weights=_shorten(fields | _weights_fields("", "", drafter)),
+        without_weights=shorten(fields | _weights_fields("", "", drafter)),
         former_name=None if former_name == name_of(at_start) else former_name,
         doubt=doubt,
         has_random_hashes=_has_random_hashes(config),
     )
-
-
-def name_of(fields: Fields) -> str:
-    return _digest(_text(fields))
 
 
 # Weights
@@ -124,7 +116,7 @@ def _of_all_ranks(config: Any, ours: Weights) -> Weights:
     if len(set(names)) == 1:
         return ours
     distinct = [name for name, _ in names]
-    return Weights(distinct[0] if len(set(distinct)) == 1 else _digest(_text(distinct)), None)
+    return Weights(distinct[0] if len(set(distinct)) == 1 else digest_of(text_of(distinct)), None)
 
 
 def _weights_of(config: Any, weights_id: str | None) -> tuple[Weights, Weights]:
@@ -166,7 +158,7 @@ def _drafter(config: Any) -> list[Any] | None:
     draft = config.speculative_config.draft_model_config
     described = [
         config.speculative_config.method,
-        _portable(draft.hf_config.to_dict()),
+        portable(draft.hf_config.to_dict()),
         draft.quantization,
     ]
     # The last pipeline stage builds the drafter, and adds to its config.
@@ -187,7 +179,7 @@ def _fields_as_spelt(config: Any, shards: list[Shard]) -> dict[str, Any]:
     model = config.model_config
     cache = config.cache_config
     multimodal = model.multimodal_config
-    model_config = _portable(model.hf_config.to_dict())
+    model_config = portable(model.hf_config.to_dict())
     by_field = len(model_config) <= _MOST_CONFIG_FIELDS
     fields = {}
     if by_field:
@@ -247,7 +239,7 @@ def _fields_that_were_omitted(config: Any, shards: list[Shard], model: Any) -> d
     precision = settings.changed(config, settings.OF_PRECISION)
     if precision:
         fields["precision"] = precision
-    encodings = _text([config.cache_config.cache_dtype, fields, _formats(shards)])
+    encodings = text_of([config.cache_config.cache_dtype, fields, _formats(shards)])
     # Each GPU generation arranges the scales for its own kernels.
     if "fp4" in encodings.lower() and current_platform.is_cuda():
         fields["fp4_page_format"] = f"of compute capability {torch.cuda.get_device_capability()[0]}"
@@ -281,7 +273,7 @@ def _media_fields(config: Any) -> dict[str, Any]:
 def _canonical(fields: dict[str, Any]) -> dict[str, Any]:
     """Gives one spelling to values that mean the same."""
     dtype = fields["kv_cache_dtype"]
-    encodings = _text(fields["kv_cache_layout_and_parallel_sizes"])
+    encodings = text_of(fields["kv_cache_layout_and_parallel_sizes"])
     return fields | {
         # A development build keeps its whole version.
         "vllm": re.sub(r"^(\d+\.\d+)\.\d+(\.post\d+)?(\+\w+)?$", r"\1.0", fields["vllm"]),
@@ -299,7 +291,7 @@ def _declared_compatible(
         for name, value in fields.items()
         if name not in ("vllm", "transformers", "precision")
     }
-    formats = _text(_formats(shards))
+    formats = text_of(_formats(shards))
     return kept | {
         "compat_id": compat_id,
         "attention_backend": sorted(
@@ -321,7 +313,7 @@ def _hash_seed(config: Any) -> str:
     if _has_random_hashes(config):
         return f"unset, so random in {instance_id}"
     seed = os.environ.get("PYTHONHASHSEED")
-    return "unset" if seed is None else f"set ({_digest(seed)[:16]})"  # it may be a secret
+    return "unset" if seed is None else f"set ({digest_of(seed)[:16]})"  # it may be a secret
 
 
 def _backends(config: Any) -> list[str]:
@@ -332,27 +324,3 @@ def _backends(config: Any) -> list[str]:
         if hasattr(layer, "get_attn_backend")
     }
     return sorted(set().union(*parallel.gather(config, "pp", ours)))
-
-
-def _portable(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {
-            str(key): _portable(inner) for key, inner in value.items() if key not in _NOT_IDENTITY
-        }
-    return value
-
-
-def _shorten(values: dict[str, Any]) -> Fields:
-    texts = {name: _text(value) for name, value in values.items()}
-    return {
-        name: text if len(text) <= _LONGEST_VALUE else _digest(text)[:32]
-        for name, text in texts.items()
-    }
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=repr)
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()

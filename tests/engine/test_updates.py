@@ -10,7 +10,7 @@ from vllm.config import ModelConfig
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from kvd_client import Client, Unsupported
-from kvd_client.vllm import checksums
+from kvd_client.pytorch import checksums
 
 
 def engine_status(daemon, subject):

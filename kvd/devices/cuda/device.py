@@ -26,7 +26,7 @@ from kvd.rpc.tasks import spawn
 from kvd_client.driver import CudaError, call, gpu_name
 from kvd_client.errors import AttachFailed, KvdError
 from kvd_client.layout import Layout
-from kvd_client.wire import CudaMemory, GpuMemory
+from kvd_client.wire import GpuMemory, VmmMemory
 
 from . import imports
 from .gpu import Gpu
@@ -54,7 +54,7 @@ class CudaDevice:
         self, memory: GpuMemory, fds: Sequence[int], layouts: Sequence[Layout], shard: Shard
     ) -> CudaMapping:
         """Open an engine's memory, creating a context on its GPU if there is none yet."""
-        if not isinstance(memory, CudaMemory):
+        if isinstance(memory, VmmMemory):
             await asyncio.to_thread(imports.require_mapped, memory, layouts)
         async with self._lock:
             is_new = memory.gpu not in self._gpus

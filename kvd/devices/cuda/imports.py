@@ -18,6 +18,7 @@ from kvd_client.layout import Layout
 class OpenMemory(NamedTuple):
     address: int
     close: Callable[[], None]
+    layer_offsets: Sequence[int] = ()  # from `address`
 
 
 @dataclass
@@ -34,7 +35,7 @@ class IpcImports:
         self._allocations: dict[bytes, _IpcAllocation] = {}
         self._lock = threading.Lock()
 
-    def open(self, memory: wire.CudaMemory) -> OpenMemory:
+    def open(self, memory: wire.CudaMemory | wire.CudaRegion) -> OpenMemory:
         with self._lock:
             if memory.handle not in self._allocations:
                 self._allocations[memory.handle] = _open_handle(memory.handle)
@@ -45,6 +46,18 @@ class IpcImports:
             self._close(memory.handle)
             raise BadRequest(f"the allocation has {allocation.nbytes} bytes, not {end}")
         return OpenMemory(allocation.address + memory.offset, lambda: self._close(memory.handle))
+
+    def open_layers(self, memory: wire.CudaLayers) -> OpenMemory:
+        """The driver chooses where each allocation goes, so the layers' offsets are arbitrary."""
+        addresses = []
+        with ExitStack() as undo:
+            for region in memory.layers:
+                layer = self.open(region)
+                undo.callback(layer.close)
+                addresses.append(layer.address)
+            lowest = min(addresses)
+            offsets = [address - lowest for address in addresses]
+            return OpenMemory(lowest, undo.pop_all().close, offsets)
 
     def _close(self, handle: bytes) -> None:
         with self._lock:
@@ -97,7 +110,7 @@ def require_mapped(memory: wire.VmmMemory, layouts: Sequence[Layout]) -> None:
     """
     mapped = _mapped_ranges(memory)
     for layout in layouts:
-        layer_bytes = layout.nbytes - layout.offset - (layout.layers - 1) * layout.layer_stride
+        layer_bytes = layout.layer_bytes - layout.offset
         for layer in range(layout.layers):
             first = memory.offset + layout.offset + layer * layout.layer_stride
             last = first + layer_bytes - 1

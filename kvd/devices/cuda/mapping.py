@@ -18,7 +18,7 @@ from kvd.devices.rectangles import Descriptors, Direction, Shard
 from kvd_client.driver import CudaError, call, cu, current, handle_from
 from kvd_client.errors import AttachFailed
 from kvd_client.paths import shm_device
-from kvd_client.wire import CudaMemory, GpuMemory
+from kvd_client.wire import CudaLayers, CudaMemory, GpuMemory, VmmMemory
 
 from . import _loop, imports
 from .gpu import Gpu
@@ -46,13 +46,14 @@ class CudaMapping(Mapping):
         self._fence_timeout = settings.fence_timeout
         self._leave = leave
         # CUDA does not promise that a 2D copy can step over the gaps between allocations.
-        has_gaps = not isinstance(memory, CudaMemory) and len(memory.allocations) > 1
-        max_pitch = 0 if has_gaps else gpu.max_pitch
-        kernel = gpu.kernel_for(settings.cuda_copy, shard.block, max_pitch)
-        self.method = "kernel" if kernel else "engines"
+        max_pitch = 0 if _has_gaps(memory) else gpu.max_pitch
         with current(gpu.context), ExitStack() as undo:
             self._memory = _open_memory(gpu, memory, fds)
             undo.callback(self._memory.close)
+            self.layer_offsets = self._memory.layer_offsets
+            block = shard.placed(self.layer_offsets).block
+            kernel = gpu.kernel_for(settings.cuda_copy, block, max_pitch)
+            self.method = "kernel" if kernel else "engines"
             probe = _open_probe(memory)
             undo.pop_all()
         self._native = _loop.new_mapping(
@@ -99,10 +100,18 @@ class CudaMapping(Mapping):
             )
 
 
+def _has_gaps(memory: GpuMemory) -> bool:
+    if isinstance(memory, VmmMemory):
+        return len(memory.allocations) > 1
+    return isinstance(memory, CudaLayers)
+
+
 def _open_memory(gpu: Gpu, memory: GpuMemory, fds: Sequence[int]) -> imports.OpenMemory:
     try:
         if isinstance(memory, CudaMemory):
             return gpu.ipc_imports.open(memory)
+        if isinstance(memory, CudaLayers):
+            return gpu.ipc_imports.open_layers(memory)
         return imports.open_vmm(memory, fds, int(gpu.device))
     except CudaError as error:
         raise AttachFailed(
