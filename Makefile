@@ -3,6 +3,7 @@ PYTHON ?= python3
 FULL ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvd/test
 PEERS ?= $(dir $(FULL))peers
 GPU ?= $(dir $(FULL))gpu
+SGLANG ?= $(FULL)-sglang
 GUEST ?= $(dir $(FULL))guest
 RELEASES := $(shell cut -d' ' -f1 tests/vllm-releases)
 NEWEST := $(lastword $(RELEASES))
@@ -22,15 +23,18 @@ SCHEDULER_TESTS += $(addprefix tests/engine/test_layerwise.py::test_,load_that_l
 C_SOURCES = kvd/cache/keys/_table.c kvd/devices/_copy.c $(wildcard kvd/devices/cuda/native/*)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-vllm bench bench-serving bench-peers bench-cluster bench-links bench-gpu gpu-bundle soak soak-network soak-shared
-.PHONY: test test-daemon test-shared test-engine test-deploy test-rdma test-releases test-next test-fast
-.PHONY: lint manifest models dev tools vllm full peers
+.PHONY: demo demo-vllm demo-sglang bench bench-serving bench-sglang bench-peers bench-cluster bench-links bench-gpu gpu-bundle soak soak-network soak-shared
+.PHONY: test test-daemon test-shared test-engine test-sglang test-deploy test-rdma test-releases test-next test-fast
+.PHONY: lint manifest models dev tools vllm full sglang peers
 
 demo: .venv/installed
 	.venv/bin/kvd demo
 
 demo-vllm: full
 	$(FULL)/bin/kvd demo --vllm
+
+demo-sglang: sglang
+	$(SGLANG)/bin/python -m kvd demo --sglang
 
 bench: .venv/installed
 	.venv/bin/kvd bench
@@ -45,6 +49,9 @@ bench-serving:
 		$(MAKE) peers && \
 		LD_LIBRARY_PATH=$(PEERS)/mooncake tests/bench/run-gpu $(PEERS)/bin/python $(PEERS)/bin/python --device=cpu $(ARGS); \
 	fi
+
+bench-sglang: sglang
+	PYTHONPATH=tests $(SGLANG)/bin/python -m bench.sglang_ttft $(ARGS)
 
 peers: full
 	$(MAKE) release-0.33.0
@@ -82,11 +89,11 @@ ifdef ARGS
 	$(FULL)/bin/pytest $(PARALLEL) $(ARGS)
 else
 	$(MAKE) -j2 vllm test-daemon
-	$(MAKE) test-shared test-engine test-deploy test-rdma test-releases
+	$(MAKE) test-shared test-engine test-sglang test-deploy test-rdma test-releases
 endif
 
 test-daemon: dev
-	.venv/bin/pytest $(PARALLEL) $(addprefix --ignore ,$(WITH_VLLM) tests/deploy tests/shared) $(ARGS)
+	.venv/bin/pytest $(PARALLEL) $(addprefix --ignore ,$(WITH_VLLM) tests/sglang_engine tests/deploy tests/shared) $(ARGS)
 
 # These mostly wait, so more of them run at once.
 test-shared: tools
@@ -94,6 +101,9 @@ test-shared: tools
 
 test-engine: full
 	$(FULL)/bin/pytest $(PARALLEL) $(WITH_VLLM) $(ARGS)
+
+test-sglang: sglang
+	$(SGLANG)/bin/python -m pytest $(ON_A_LAYER) -n 2 --dist loadfile tests/sglang_engine $(ARGS)
 
 test-deploy: tools
 	$(FULL)/bin/pytest $(PARALLEL) tests/deploy $(ARGS)
@@ -164,6 +174,9 @@ tools: | $(FULL)/bin/pip
 
 vllm: | $(FULL)/bin/pip
 	tests/install-vllm $(FULL) $(NEWEST) --kernels
+
+sglang: full
+	tests/install-sglang $(FULL) $(SGLANG)
 
 full: tools
 	$(MAKE) vllm

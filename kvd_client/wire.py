@@ -503,7 +503,7 @@ class Welcome(Message, frozen=True):
     clock: float | None = None  # the daemon's monotonic clock, as it answered
 
 
-class Done(Message, frozen=True):
+class Done(Message, frozen=True, omit_defaults=True):
     clock: float | None = None  # as in `Welcome`, and only in the reply to a ping
 
 

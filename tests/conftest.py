@@ -10,10 +10,12 @@ from support.ranks import Rank  # noqa: E402
 
 from kvd.cluster.secret import Secret  # noqa: E402
 
+WITH_GPU_TESTS = ("devices", "test_conformance.py", "test_layers.py", "test_vmm.py")
+
 
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m gpu` must work on a machine without torch, vLLM or Hypothesis."""
-    wanted = collection_path.name in ("devices", "test_conformance.py", "test_vmm.py")
+    wanted = collection_path.name in WITH_GPU_TESTS
     return (config.option.markexpr == "gpu" and not wanted) or None
 
 

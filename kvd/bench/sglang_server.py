@@ -1,6 +1,7 @@
 """Runs a real SGLang server on the CPU, in a process of its own."""
 
 import json
+import secrets
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kvd.config.errors import StartError
+from kvd_client import KvdError
 
 from .launch import child, free_port
 from .vllm_server import MODEL, Completion
@@ -18,13 +20,17 @@ from .vllm_server import MODEL, Completion
 VARIABLES = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "OMP_NUM_THREADS": "1",
+    # SGLang wants a NUMA node or a set of cores for each rank. Only its AMX kernels bind to them.
+    "SGLANG_CPU_OMP_THREADS_BIND": "0|0",
     # Without this, SGLang probes a public address to find its own.
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "DO_NOT_TRACK": "1",
     "PYTHONDONTWRITEBYTECODE": "",
 }
+_ADMIN_KEY = secrets.token_hex()  # Without one, SGLang takes no update of its weights.
 _FLAGS = (
+    f"--admin-api-key={_ADMIN_KEY}",
     "--host=127.0.0.1",
     "--served-model-name=model",
     "--device=cpu",
@@ -54,11 +60,16 @@ class Server:
             if _READY in self.log.read_text(errors="replace"):
                 return
             time.sleep(0.1)
-        ending = self.log.read_text(errors="replace")[-4000:]
+        # Triton's bindings list their leaks at every exit, which would hide the cause.
+        lines = self.log.read_text(errors="replace").splitlines()
+        ending = "\n".join(line for line in lines if "leaked" not in line)[-4000:]
         raise StartError(f"SGLang did not start. Its log ends:\n{ending}")
 
     def post(self, path: str, **body: Any) -> str:
-        with _opener.open(self._request(path, body), timeout=_TIMEOUT) as response:
+        return self.send("POST", path, body)
+
+    def send(self, method: str, path: str, body: Mapping[str, Any]) -> str:
+        with _opener.open(self._request(method, path, body), timeout=_TIMEOUT) as response:
             return str(response.read().decode())
 
     def complete(self, prompt: str | list[int], max_tokens: int = 12, **extra: Any) -> Completion:
@@ -69,11 +80,13 @@ class Server:
             **extra,
         }
         start = time.perf_counter()
-        with _opener.open(self._request("/generate", body), timeout=_TIMEOUT) as lines:
+        with _opener.open(self._request("POST", "/generate", body), timeout=_TIMEOUT) as lines:
             events = [(time.perf_counter(), line) for line in lines if line.startswith(b"data: {")]
         first_arrived_at, _ = events[0]
         _, last_line = events[-1]
         answer = json.loads(last_line.removeprefix(b"data:"))  # Each event repeats those before it.
+        if "error" in answer:
+            raise KvdError(f"SGLang failed the request: {answer['error']}")
         return Completion(
             tokens=answer["output_ids"],
             text=answer.get("text", ""),
@@ -82,9 +95,10 @@ class Server:
             first_token_seconds=first_arrived_at - start,
         )
 
-    def _request(self, path: str, body: Mapping[str, Any]) -> urllib.request.Request:
-        headers = {"Content-Type": "application/json"}
-        return urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
+    def _request(self, method: str, path: str, body: Mapping[str, Any]) -> urllib.request.Request:
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {_ADMIN_KEY}"}
+        data = json.dumps(body).encode()
+        return urllib.request.Request(self.url + path, data, headers, method=method)
 
 
 def linker(run_dir: str | Path, **options: Any) -> dict[str, Any]:

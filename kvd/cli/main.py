@@ -165,7 +165,11 @@ def _add_demo(commands: Commands) -> None:
     parser = commands.add_parser(
         "demo", help="move blocks between two daemons, and check every byte"
     )
-    parser.add_argument("--vllm", action="store_true", help="use two real vLLM servers on the CPU")
+    engines = parser.add_mutually_exclusive_group()
+    engines.add_argument("--vllm", action="store_true", help="use two real vLLM servers on the CPU")
+    engines.add_argument(
+        "--sglang", action="store_true", help="use two real SGLang servers instead"
+    )
     parser.set_defaults(run=_demo)
 
 
@@ -302,10 +306,12 @@ def _replay(arguments: argparse.Namespace) -> None:
 
 
 def _demo(arguments: argparse.Namespace) -> None:
-    from kvd.bench import demo, demo_vllm
+    from kvd.bench import demo, demo_engines
 
     if arguments.vllm:
-        demo_vllm.run()
+        demo_engines.run_vllm()
+    elif arguments.sglang:
+        demo_engines.run_sglang()
     else:
         demo.run()
 

@@ -7,6 +7,7 @@ from sglang.srt import runtime_context as context
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 
+from ..engine.spmd.place import shard_by_heads
 from ..engine.spmd.rank import Pages
 from ..errors import Unsupported
 from ..layout import Layout
@@ -25,7 +26,6 @@ def check(params: Any, components: set[Any]) -> None:
     parallel = context.get_parallel()
     algorithm = context.get_spec().speculative_algorithm
     refused = {
-        "--disable-radix-cache": params.disable,
         "--enable-memory-saver": context.get_exec().features.enable_memory_saver,
         f"--speculative-algorithm {algorithm}": algorithm not in (None, "NGRAM"),
         "--dllm-algorithm": context.get_exec().dllm.dllm_algorithm,
@@ -79,11 +79,9 @@ def shard_of(pool: Any, model_config: Any) -> int:
     """Ranks that have the same KV get the same number."""
     if isinstance(pool, MLATokenToKVPool):
         return 0
-    rank: int = context.get_parallel().attn_tp_rank
-    replicas, rest = divmod(
-        context.get_parallel().attn_tp_size, model_config.get_total_num_kv_heads()
-    )
-    return rank // replicas if replicas and not rest and pool.head_num == 1 else rank
+    parallel = context.get_parallel()
+    total_heads = model_config.get_total_num_kv_heads()
+    return shard_by_heads(parallel.attn_tp_rank, parallel.attn_tp_size, pool.head_num, total_heads)
 
 
 def format_of(pool: Any) -> list[str]:

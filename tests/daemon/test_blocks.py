@@ -1,6 +1,7 @@
 """Storing, finding and loading on one node."""
 
 import itertools
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -209,3 +210,14 @@ def test_block_ids_may_be_numpy_or_a_range(daemon, rank):
     engine.cache.store(hashes, np.array(engine.write(hashes))).result()
     engine.cache.load(engine.cache.lookup(hashes).result(), range(3)).result()
     assert np.array_equal(engine.pages[2], content(hashes[2], LAYOUT))
+
+
+@pytest.mark.parametrize("seconds_ahead", [1000, -30])
+def test_deadline_holds_for_a_daemon_whose_clock_differs(daemons, rank, seconds_ahead):
+    """A container may have a time namespace of its own."""
+    (daemons.directory / "sitecustomize.py").write_text(
+        f"import time\ntime.monotonic = lambda now=time.monotonic: now() + {seconds_ahead}"
+    )
+    engine = rank(daemons.start(variables={"PYTHONPATH": str(daemons.directory)}))
+    assert engine.store(prompt("a", 2), deadline=time.monotonic()) == Stored(0, 0, 2, "late")
+    assert engine.store(prompt("a", 2), deadline=time.monotonic() + 25) == Stored(2, 0, 0)

@@ -5,6 +5,7 @@ import pickle
 import random
 import stat
 from contextlib import closing
+from unittest.mock import ANY
 
 import pytest
 import zmq
@@ -162,7 +163,10 @@ def test_foreign_messages_are_refused(raw, tmp_path):
     ):
         assert raw.ask(*frames)[1]["code"] == "bad_request"
     assert not list(tmp_path.iterdir())
-    assert raw.ask(msgpack.encode((2, {"type": "ping", "newer_field": 1}))) == (2, {"type": "done"})
+    assert raw.ask(msgpack.encode((2, {"type": "ping", "newer_field": 1}))) == (
+        2,
+        {"type": "done", "clock": ANY},
+    )
 
 
 def test_oversized_message_is_refused_or_cut_off(raw):
@@ -179,7 +183,7 @@ def test_requests_need_a_session(daemon, engine):
         assert stranger.lifeline.recv(1) == b""
 
 
-@pytest.mark.parametrize(("oldest", "newest", "older"), [(6, 7, "daemon"), (0, 0, "client")])
+@pytest.mark.parametrize(("oldest", "newest", "older"), [(7, 8, "daemon"), (0, 0, "client")])
 def test_version_mismatch_names_the_side_to_upgrade(
     daemon, engine, monkeypatch, oldest, newest, older
 ):
@@ -188,7 +192,7 @@ def test_version_mismatch_names_the_side_to_upgrade(
         patch.setattr(wire, "NEWEST_VERSION", newest)
         with pytest.raises(
             VersionMismatch,
-            match=f"speaks {oldest} to {newest} and the daemon 1 to 5; upgrade the {older}",
+            match=f"speaks {oldest} to {newest} and the daemon 1 to 6; upgrade the {older}",
         ):
             Client(daemon.run_dir)
 
@@ -196,7 +200,7 @@ def test_version_mismatch_names_the_side_to_upgrade(
 def test_newer_client_settles_on_the_daemons_version(daemon):
     with closing(Raw(daemon, greet=False)) as newer:
         welcome = newer.on_lifeline(wire.Hello(1, 9, b"a session"))
-        assert welcome == {"type": "welcome", "version": 5, "wants_tokens": False}
+        assert welcome == {"type": "welcome", "version": 6, "wants_tokens": False, "clock": ANY}
 
 
 def test_sockets_are_closed_to_other_users(daemon):

@@ -8,7 +8,7 @@ from support.disks import FaultyDisk
 from support.ranks import ENTRY, prompt
 from support.released import Released
 
-from kvd_client import TransferFailed, VersionMismatch, Want, tickets
+from kvd_client import Layout, TransferFailed, VersionMismatch, Want, tickets
 
 pytestmark = pytest.mark.slow
 
@@ -89,6 +89,16 @@ def test_released_daemon_is_never_taken_to_have_purged_or_to_know_ages(daemons, 
     assert f"not confirmed on 127.0.0.1:{old.port}" in refusal(*purge, f"--run-dir={new.run_dir}")
     assert "older kvd" in kvd("status", "--cluster", f"--run-dir={new.run_dir}").stdout
     assert writer.fetch(prompt("a", 5)) == 5
+
+
+def test_released_daemon_is_not_trusted_with_pages_or_deadlines(daemons, rank, released):
+    """It would ignore the fields that it does not know, and report success."""
+    old = daemons.start(variables=released.variables)
+    with pytest.raises(VersionMismatch, match="upgrade"):
+        rank(old).store(prompt("a", 1), deadline=0.0)
+    engine = rank(old)
+    with pytest.raises(VersionMismatch, match="needs protocol 6"):
+        engine.client.attach([engine.memory], Layout(1, 8, 1, 64, 1), "model", pages_per_block=2)
 
 
 @pytest.mark.parametrize("holder_is_released", [False, True])

@@ -102,9 +102,9 @@ class Daemon:
         with Client(self.run_dir) as client:
             return client.status()
 
-    def purge(self):
+    def purge(self, **selection):
         with Client(self.run_dir) as client:
-            client.purge().result()
+            client.purge(**selection).result()
 
     def counter(self, name):
         return self.status()["counters"][name]

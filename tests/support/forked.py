@@ -54,13 +54,13 @@ class Process:
 
 
 @contextmanager
-def daemon(arguments, log, variables):
-    """`arguments` are those after `kvd`."""
+def daemon(arguments, log, variables, program=__file__):
+    """`arguments` are those after `kvd`, or those of another `program` that calls `serve`."""
     reader, writer = os.pipe()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("KVD_")}
     environment |= variables
     request = json.dumps([arguments, str(log), environment]).encode()
-    socket.send_fds(_server(environment.get("PYTHONPATH", ""))[0], [request], [writer])
+    socket.send_fds(_server(program, environment.get("PYTHONPATH", ""))[0], [request], [writer])
     os.close(writer)
     with open(reader, "rb", buffering=0) as reports:
         process = Process(reports)
@@ -75,8 +75,8 @@ def daemon(arguments, log, variables):
 
 
 @functools.cache
-def _server(python_path):
-    """There is one for each module path. It ends with this process."""
+def _server(program, python_path):
+    """There is one for each program and module path. It ends with this process."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     variables = {
         "OPENBLAS_NUM_THREADS": "1",
@@ -84,11 +84,11 @@ def _server(python_path):
         "PYTHONPATH": python_path,
     }
     with theirs:
-        command = [sys.executable, "-P", __file__]
+        command = [sys.executable, "-P", program]
         return ours, subprocess.Popen(command, stdin=theirs, env=os.environ | variables)
 
 
-def _serve():
+def serve():
     """It returns only in a new daemon."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -129,5 +129,5 @@ if __name__ == "__main__":
     from kvd.cli.main import main
 
     gc.freeze()  # or each daemon would copy the whole heap, and walk it as it exits
-    _serve()
+    serve()
     main()

@@ -29,6 +29,7 @@ KINDS = {
     "llama": ("llama", {}),
     "one head": ("llama", {"num_key_value_heads": 1}),
     "window": ("gemma2", {"sliding_window": 128, "head_dim": 64, "query_pre_attn_scalar": 64}),
+    "gemma3": ("gemma3_text", {"sliding_window": 128, "head_dim": 64, "sliding_window_pattern": 2}),
     "mla": (
         "deepseek_v2",
         {
@@ -38,6 +39,7 @@ KINDS = {
             "qk_rope_head_dim": 64,
             "v_head_dim": 128,
             "first_k_dense_replace": 4,
+            "moe_layer_freq": 1,
             "num_key_value_heads": 4,
             "rope_parameters": YARN,
         },
@@ -118,18 +120,26 @@ def make_drafter(method, directory):
     return str(directory)
 
 
-def make_adapter(directory, seed):
+def make_adapter(directory, seed, targets="k"):
     """Of the "llama" model. It changes the keys, and so the KV."""
     torch.manual_seed(seed)
     directory.mkdir(exist_ok=True)
     weights = {
-        f"base_model.model.model.layers.{layer}.self_attn.k_proj.lora_{half}.weight": 0.2
+        f"base_model.model.model.layers.{layer}.self_attn.{name}_proj.lora_{half}.weight": 0.2
         * torch.randn(shape)
         for layer in range(4)
-        for half, shape in [("A", (8, 256)), ("B", (128, 8))]
+        for name in targets
+        for half, shape in [("A", (8, 256)), ("B", (256 if name == "q" else 128, 8))]
     }
     save_file(weights, directory / "adapter_model.safetensors")
     (directory / "adapter_config.json").write_text(
-        json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["k_proj"]})
+        json.dumps(
+            {
+                "peft_type": "LORA",
+                "r": 8,
+                "lora_alpha": 8,
+                "target_modules": [f"{name}_proj" for name in targets],
+            }
+        )
     )
     return str(directory)

@@ -49,8 +49,32 @@ def make_blip(directory):
     return directory
 
 
-def _tokenizer():
-    words = ["<pad>", "<s>", "</s>", "<image>", *map(str, range(4, COMMON["vocab_size"]))]
+def make_qwen_vl(directory):
+    """Qwen2.5-VL, for SGLang."""
+    marks = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+    tokenizer = _tokenizer(marks)
+    start, end, image, video = tokenizer.convert_tokens_to_ids(marks)
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [8, 12, 12]}
+    tower = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=COMMON | {"rope_parameters": rope},
+        vision_config=tower | {"out_hidden_size": 256, "initializer_range": 0.2},
+        vision_start_token_id=start,
+        vision_end_token_id=end,
+        image_token_id=image,
+        video_token_id=video,
+    )
+    torch.manual_seed(0)
+    transformers.Qwen2_5_VLForConditionalGeneration(config).save_pretrained(directory)
+    transformers.Qwen2_5_VLProcessor(
+        transformers.Qwen2VLImageProcessor(), tokenizer, transformers.Qwen2VLVideoProcessor()
+    ).save_pretrained(directory)
+    return directory
+
+
+def _tokenizer(last_words=()):
+    numbers = map(str, range(4, COMMON["vocab_size"] - len(last_words)))
+    words = ["<pad>", "<s>", "</s>", "<image>", *numbers, *last_words]
     tokenizer = Tokenizer(
         models.WordLevel({word: number for number, word in enumerate(words)}, "<pad>")
     )
@@ -58,7 +82,8 @@ def _tokenizer():
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         eos_token="</s>",
-        extra_special_tokens={"image_token": "<image>"},
+        pad_token="<pad>",
+        extra_special_tokens={"image_token": "<image>"} if not last_words else list(last_words),
     )
 
 

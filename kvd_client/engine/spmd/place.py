@@ -42,3 +42,9 @@ class Place(NamedTuple):
             position=shards.index(own.shard),
             turn=(replicas.index(rank), len(replicas)),
         )
+
+
+def shard_by_heads(rank: int, ranks: int, own_heads: int, total_heads: int) -> int:
+    """With more ranks than KV heads, neighbouring ranks have the same head."""
+    replicas, rest = divmod(ranks, total_heads)
+    return rank // replicas if replicas and not rest and own_heads == 1 else rank

@@ -1,32 +1,47 @@
-"""`kvd demo --vllm`: one engine computes a prompt, and an engine on another daemon reuses it."""
+"""A demo with real engines: one computes a prompt, and one on another daemon reuses it."""
 
 import importlib.util
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
 
 from kvd.config.errors import StartError
-from kvd_client import Client, KvdError
+from kvd_client import KvdError
 
-from . import launch, vllm_server
+from . import launch, sglang_server, vllm_server
 from .workload import require_memory
 
 _POOL_SIZE = 512 << 20
 
+# Starts an engine, given its daemon's run directory and the path of its log.
+Start = Callable[[str, Path], AbstractContextManager[vllm_server.Server | sglang_server.Server]]
 
-def run() -> None:
-    if not importlib.util.find_spec("vllm"):
+
+def run_vllm() -> None:
+    _run("vLLM", lambda run_dir, log: vllm_server.launch(vllm_server.connector(run_dir), log))
+
+
+def run_sglang() -> None:
+    _run("SGLang", lambda run_dir, log: sglang_server.launch(sglang_server.linker(run_dir), log))
+
+
+def _run(engine_name: str, start: Start) -> None:
+    package = engine_name.lower()
+    if not importlib.util.find_spec(package):
         raise StartError(
-            "this demo needs vLLM with CPU kernels; `make demo-vllm` in kvd's source installs one"
+            f"this demo needs {engine_name} for the CPU; "
+            f"`make demo-{package}` in kvd's source installs one"
         )
     require_memory(6 << 30, "close other programs")
     print(
-        f"Starting daemons A and B, and on each a vLLM server for {vllm_server.MODEL} "
+        f"Starting daemons A and B, and on each one {engine_name} server for {vllm_server.MODEL} "
         "(about a minute)."
     )
     with (
         launch.two_daemons(_POOL_SIZE) as (daemon_a, daemon_b),
         launch.scratch() as logs,
-        vllm_server.launch(_connector_for(daemon_a), logs / "a") as engine_a,
-        vllm_server.launch(_connector_for(daemon_b), logs / "b") as engine_b,
+        start(daemon_a.status()["run_dir"], logs / "a") as engine_a,
+        start(daemon_b.status()["run_dir"], logs / "b") as engine_b,
     ):
         for engine in (engine_a, engine_b):
             engine.wait()
@@ -45,10 +60,6 @@ def run() -> None:
     if warm.tokens != cold.tokens:
         raise KvdError(f"the engines' answers differ: {cold.text!r} and {warm.text!r}")
     print(f"Both gave the same {len(cold.tokens)} tokens: {cold.text!r}")
-
-
-def _connector_for(daemon: Client) -> dict[str, Any]:
-    return vllm_server.connector(daemon.status()["run_dir"])
 
 
 def _long_prompt() -> str:

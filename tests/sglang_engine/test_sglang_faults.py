@@ -1,0 +1,165 @@
+"""Whatever happens to the daemon, SGLang goes on answering, and with the right tokens."""
+
+import urllib.error
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.daemons import until
+from support.relay import Relay
+from support.sglang_servers import fresh, serving
+
+POOL = "64MiB"
+IMPATIENT = {"lookup_timeout": 2, "copy_timeout": 2}
+SMALL = "--max-total-tokens=2048"
+SIZES = pytest.mark.parametrize("flags", [[], ["--tp-size=2"]], ids=["tp 1", "tp 2"])
+
+
+def until_it_caches(server):
+    """It notices that the daemon is back when it next has a request."""
+
+    def hits():
+        cold = server.ask(prompt := fresh(100))
+        warm = server.ask(prompt)
+        assert warm.tokens == cold.tokens
+        return warm.cached_tokens
+
+    until(hits, timeout=120)
+
+
+@SIZES
+def test_it_answers_while_the_daemon_is_absent_frozen_killed_and_restarted(model, daemons, flags):
+    run_dir = daemons.directory / "run"
+    prompt = fresh(700)
+    with serving(model(), run_dir, SMALL, *flags, **IMPATIENT) as server:
+        tokens, cached = server.ask(prompt)
+        assert (cached, server.ask(prompt)) == (0, (tokens, 0))
+
+        daemon = daemons.start(pool=POOL, run_dir=run_dir)
+        until_it_caches(server)
+        assert [server.ask(prompt), server.ask(prompt)] == [(tokens, 0), (tokens, 640)]
+
+        with daemon.frozen():
+            assert server.ask(prompt) == (tokens, 0)
+            for _ in range(5):  # more than its memory holds
+                server.complete(fresh(700))
+            assert server.ask(prompt) == (tokens, 0)
+        until_it_caches(server)
+        assert server.ask(prompt) == (tokens, 640)
+
+        daemon.kill()
+        assert server.ask(prompt) == (tokens, 0)
+        daemon.start()
+        until_it_caches(server)
+        assert [server.ask(prompt), server.ask(prompt)] == [(tokens, 0), (tokens, 640)]
+    daemons.wait_until_idle()
+
+
+@SIZES
+def test_late_store_is_never_published(model, daemons, flags):
+    daemon = daemons.start(pool=POOL)
+    prompt = fresh(700)
+    with Relay(daemon) as relay, serving(model(), relay, *flags, **IMPATIENT) as server:
+        until_it_caches(server)
+        relay.delay.add("store")
+        cold = server.ask(prompt)  # Its flush waits for the store, and then overwrites the pages.
+        relay.delay.clear()
+        until(lambda: daemon.counter("dropped_blocks")["late"])
+        until_it_caches(server)
+        assert [server.ask(prompt), server.ask(prompt)] == [cold, (cold.tokens, 640)]
+
+
+@SIZES
+def test_late_load_lands_in_no_page_that_a_request_uses(model, daemons, flags):
+    daemon = daemons.start(pool=POOL)
+    prompt, others = fresh(700), [fresh(600) for _ in range(4)]
+    with Relay(daemon) as relay, serving(model(), relay, SMALL, *flags, **IMPATIENT) as server:
+        until_it_caches(server)
+        cold = server.ask(prompt)
+        expected = [server.ask(other).tokens for other in others]
+        saved = daemon.counter("loaded_tokens")
+        copied = daemon.counter("copied_bytes")["load"]
+
+        relay.delay.add("load")
+        assert server.complete(prompt) == cold
+        # These take every page that the load has left. The last two stay in its prefix cache.
+        assert [server.complete(other).tokens for other in others] == expected
+        with pytest.raises(urllib.error.HTTPError):
+            server.post("/flush_cache")
+        relay.delay.clear()
+        until(lambda: daemon.counter("copied_bytes")["load"] == copied + 640 * 4096)
+
+        assert [server.complete(other) for other in others[2:]] == [
+            (tokens, 599) for tokens in expected[2:]
+        ]
+        server.flush()
+        assert daemon.counter("loaded_tokens") == saved
+        until(daemon.is_quiet)
+
+
+def test_load_that_never_ends_leaves_its_long_request_room_to_run(model, daemons):
+    daemon = daemons.start(pool=POOL)
+    prompt = fresh(1500)
+    with Relay(daemon) as relay, serving(model(), relay, SMALL, **IMPATIENT) as server:
+        cold = server.ask(prompt)
+        relay.delay.add("load")
+        assert server.complete(prompt) == cold
+        assert "load" in relay.seen
+
+
+def test_store_that_never_ends_fails_no_running_request(model, daemons):
+    daemon = daemons.start(pool=POOL)
+    with (
+        Relay(daemon) as relay,
+        serving(model(), relay, "--max-total-tokens=1024", copy_timeout=20) as server,
+    ):
+        relay.delay.add("store")
+        # SGLang admits both, since it expects the first one's pages back when that has ended.
+        lengths = [{"max_new_tokens": count, "ignore_eos": True} for count in (4, 400)]
+        prompts = [fresh(20), fresh(20)]
+        prompts[0] += fresh(560)
+        answers = server.call("/generate", input_ids=prompts, sampling_params=lengths)
+        assert [len(answer["output_ids"]) for answer in answers] == [4, 400]
+
+
+def test_daemon_that_dies_during_a_load_costs_a_recompute(model, daemons):
+    daemon = daemons.start(pool=POOL)
+    with Relay(daemon) as relay, serving(model(), relay) as server, ThreadPoolExecutor() as threads:
+        cold = server.ask(prompt := fresh(700))
+        relay.delay.add("load")
+        answer = threads.submit(server.ask, prompt)
+        until(lambda: "load" in relay.seen)
+        daemon.kill()
+        assert answer.result() == cold
+
+
+@pytest.mark.parametrize("step", ["lookup", "load"])
+def test_abort_leaves_nothing_pinned_or_allocated(model, daemons, step):
+    daemon = daemons.start(pool=POOL)
+    patient = {"lookup_timeout": 60, "copy_timeout": 60}
+    with (
+        Relay(daemon) as relay,
+        serving(model(), relay, **patient) as server,
+        ThreadPoolExecutor() as threads,
+    ):
+        cold = server.ask(prompt := fresh(700))
+        relay.seen.clear()
+        relay.delay.add(step)
+        aborted = threads.submit(server.post, "/generate", input_ids=prompt, rid="doomed")
+        until(lambda: step in relay.seen)
+        server.post("/abort_request", rid="doomed")
+        aborted.exception()
+        relay.delay.clear()
+        server.flush()  # SGLang checks for leaked pages whenever it is idle.
+        until(daemon.is_quiet, timeout=10)
+        assert server.ask(prompt) == (cold.tokens, 640)
+
+
+def test_linker_can_be_detached_and_attached_again(model, daemons):
+    daemon = daemons.start(pool=POOL)
+    with serving(model(), daemon) as server:
+        cold = server.ask(prompt := fresh(200))
+        server.set_linker(attached=False)
+        until(daemon.is_idle)
+        assert server.ask(prompt) == cold
+        server.set_linker(attached=True)
+        assert server.ask(prompt) == (cold.tokens, 192)
