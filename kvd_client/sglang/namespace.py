@@ -60,7 +60,8 @@ def fields_of(runner: Any, pool: Any, place: Place, compat_id: str | None) -> di
             "context_length": model.context_len if "long_factor" in repr(config) else None,
             "page_size": pool.page_size,
             "page_format": pools.format_of(pool),
-            "shards": [place.shards, context.get_parallel().attn_tp_size],
+            "attn_tp_size": context.get_parallel().attn_tp_size,
+            "nodes": place.daemons,
             "environment": variables,
         }
     )

@@ -2,10 +2,11 @@
 
 import argparse
 import random
+import re
 
 from kvd.bench import launch, sglang_server
 
-from .report import HEAD, Row, in_turns, line
+from .report import HEAD, Row, figure, in_turns, line
 
 POOL = 2 << 30
 
@@ -23,6 +24,12 @@ class Requests:
 
     def kvd_hit(self):
         return self._hit(self._flushed(self._linked))
+
+    def waits_for_kvd(self):
+        """The milliseconds of each hit's lookup and load together, from the linker's log."""
+        pattern = rf"host={self._tokens} .* lookup_ms=(\S+) load_ms=(\S+)"
+        found = re.findall(pattern, self._linked.log.read_text())
+        return [float(lookup) + float(load) for lookup, load in found]
 
     def radix_hit(self):
         self._alone.complete(self._prompt, 1)
@@ -53,7 +60,7 @@ class Requests:
 
 def main():
     parser = argparse.ArgumentParser(prog="bench.sglang_ttft", description=__doc__)
-    parser.add_argument("--tokens", type=int, default=2048, help="a multiple of 64")
+    parser.add_argument("--tokens", type=int, default=1024, help="a multiple of 64")
     parser.add_argument("--page-size", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
@@ -62,7 +69,7 @@ def main():
         launch.scratch() as directory,
         launch.daemon(directory / "kvd", POOL),
         sglang_server.launch(
-            sglang_server.linker(directory / "kvd"), directory / "a", flag
+            sglang_server.linker(directory / "kvd", log_requests=True), directory / "a", flag
         ) as linked,
         sglang_server.launch({}, directory / "b", flag) as alone,
     ):
@@ -71,6 +78,7 @@ def main():
         requests = Requests(linked, alone, arguments.tokens)
         # A recompute takes seconds, and would leave the hits after it with cold CPU caches.
         hits = in_turns(3 * arguments.rounds, kvd=requests.kvd_hit, radix=requests.radix_hit)
+        waits = requests.waits_for_kvd()[1:]
         misses = in_turns(arguments.rounds, kvd=requests.kvd_miss, alone=requests.recompute)
     hit = f"TTFT on a hit of {arguments.tokens:,} tokens"
     rows = [
@@ -79,6 +87,7 @@ def main():
         Row("TTFT on a miss", "ms", misses["kvd"], "SGLang alone", misses["alone"]),
     ]
     print(HEAD, *map(line, rows), sep="\n")
+    print(f"A hit's lookup and load took {figure(waits, 'ms')} together.")
 
 
 if __name__ == "__main__":

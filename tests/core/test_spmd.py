@@ -35,7 +35,7 @@ class Engine:
             options = Options(run_dir=seat.daemon, lookup_timeout=30)
             rank = Rank(Pages([memory], [LAYOUT], BLOCK, 64), place, self, options, logging.root)
             stack.callback(rank.close)
-            rank.cache_as({"shards": str(place.shards)}, "toy", "", None)
+            rank.cache_as({"model": "toy"}, "toy", "", None)
             self.ranks.append(rank)
             self.pages.append(np.frombuffer(memory.buffer, np.uint8).reshape(LAYOUT.blocks, -1))
 
@@ -92,6 +92,14 @@ def test_each_rank_of_an_engine_on_two_nodes_gets_its_own_shard(daemons, engine,
         assert daemon.counter("lookups") == 1
         assert daemon.counter("copied_bytes")["store"] == 20 * 64 * len(set(shards[:2]))
         until(daemon.is_quiet, timeout=10)
+
+
+def test_node_never_gets_the_other_nodes_shard_from_its_peer(daemons, engine):
+    first, second = daemons.pair()
+    toy = engine([first, second], [0, 1])
+    toy.store(keys := prompt("a", 5))
+    second.purge()
+    assert toy.load(toy.look_up(keys)) == 0
 
 
 def test_miss_on_one_node_unpins_the_hit_on_the_other(daemons, engine):

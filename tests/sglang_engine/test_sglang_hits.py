@@ -5,9 +5,11 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.daemons import Daemons, kvd, until
+from support.daemons import Daemons, free_port, kvd, until
 from support.remains import storage
-from support.sglang_servers import fresh, serving
+from support.sglang_servers import fresh, serving, starting
+
+from kvd.bench.sglang_server import linker
 
 POOL = "64MiB"
 
@@ -83,6 +85,31 @@ def test_each_shape_of_cache_round_trips(model, daemons, kind, flags, variables,
         until(daemon.is_quiet)
         daemon.overwrite_pool(0, bytes(64 << 20))
         assert server.ask(prompt).tokens != cold.tokens
+
+
+def test_groups_of_data_parallel_attention_share(model, daemons):
+    daemon = daemons.start(pool=POOL)
+    prompt = fresh(300)
+    with serving(model("mla"), daemon, "--tp-size=2", "--attn-dp-size=2") as server:
+        cold = server.ask(prompt, routed_dp_rank=0)
+        assert server.ask(prompt, routed_dp_rank=1) == (cold.tokens, 256)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mla"])
+def test_server_on_two_nodes_hits_only_if_both_daemons_do(model, daemons, kind):
+    first, second = daemons.start(pool=POOL), daemons.start(pool=POOL)
+    flags = "--tp-size=2", "--nnodes=2", f"--dist-init-addr=127.0.0.1:{free_port()}"
+    prompt = fresh(300)
+    with (
+        starting(model(kind), linker(second.run_dir), *flags, "--node-rank=1"),
+        serving(model(kind), first, *flags, "--node-rank=0") as server,
+    ):
+        cold = server.ask(prompt)
+        second.purge()
+        assert [server.ask(prompt), server.ask(prompt)] == [cold, (cold.tokens, 256)]
+        second.overwrite_pool(0, bytes(64 << 20))
+        assert server.ask(prompt).tokens != cold.tokens
+        daemons.wait_until_quiet()
 
 
 @pytest.mark.parametrize("length", [63, 64, 65, 128, 129, 401])

@@ -37,6 +37,13 @@ def do_without_pinned_memory():
         setattr(torch, name, functools.partial(unpinned, getattr(torch, name)))
 
 
+def let_idle_ranks_step():
+    """With data-parallel attention, a rank that has no request asks its backend for this."""
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1
+
+
 def compute_mla_prefills_as_decodes():
     """The backend for any CPU fails on the other way to compute them."""
     from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
@@ -51,6 +58,7 @@ for operator in UNUSED_OPERATORS:
 for module in ("entrypoints.http_server", "managers.scheduler", "models.registry"):
     importlib.import_module(f"sglang.srt.{module}")
 do_without_pinned_memory()
+let_idle_ranks_step()
 compute_mla_prefills_as_decodes()
 multiprocessing.set_start_method("fork")
 multiprocessing.set_start_method = lambda *_, **__: None

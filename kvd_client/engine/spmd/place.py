@@ -4,6 +4,7 @@ A shard is a part of the KV that ranks hold, and ranks with the same shard are r
 has the shards of all the ranks that use one daemon, so an engine on two nodes has two kinds.
 """
 
+import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -24,6 +25,11 @@ class Place(NamedTuple):
     shards: list[int]  # in an entry of its daemon
     position: int  # of its own shard among those
     turn: tuple[int, int]  # its replica rank, and the number of replicas on its daemon
+
+    @property
+    def salt(self) -> bytes:
+        """Keeps each daemon's part of a block apart from the others', under one name."""
+        return hashlib.sha256(repr(self.shards).encode()).digest() if self.daemons > 1 else b""
 
     @classmethod
     def of(cls, rank: int, seats: Sequence[Seat]) -> Self:

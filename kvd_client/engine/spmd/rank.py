@@ -96,7 +96,8 @@ class Rank:
 
     def key_space(self, salt: bytes, tenant: str | None) -> KeySpace:
         assert self._attached
-        return KeySpace((self._attached.namespace.salted(salt),), tenant=wire.tenant_of(tenant))
+        namespace = self._attached.namespace.salted(salt + self._place.salt)
+        return KeySpace((namespace,), tenant=wire.tenant_of(tenant))
 
     def store(
         self, key_space: KeySpace, keys: Sequence[bytes], page_ids: Sequence[int], new_blocks: int
