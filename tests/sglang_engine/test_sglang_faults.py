@@ -110,15 +110,15 @@ def test_store_that_never_ends_fails_no_running_request(model, daemons):
     daemon = daemons.start(pool=POOL)
     with (
         Relay(daemon) as relay,
-        serving(model(), relay, "--max-total-tokens=1024", copy_timeout=20) as server,
+        serving(model(), relay, "--max-total-tokens=512", copy_timeout=15) as server,
+        ThreadPoolExecutor() as threads,
     ):
         relay.delay.add("store")
-        # SGLang admits both, since it expects the first one's pages back when that has ended.
-        lengths = [{"max_new_tokens": count, "ignore_eos": True} for count in (4, 400)]
-        prompts = [fresh(20), fresh(20)]
-        prompts[0] += fresh(560)
-        answers = server.call("/generate", input_ids=prompts, sampling_params=lengths)
-        assert [len(answer["output_ids"]) for answer in answers] == [4, 400]
+        long = threads.submit(server.complete, fresh(70), 400)
+        until(lambda: "store" in relay.seen)
+        # SGLang admits it, and counts on having its pages back before the long one needs them.
+        server.complete(fresh(64), max_tokens=1)
+        assert len(long.result().tokens) == 400
 
 
 def test_daemon_that_dies_during_a_load_costs_a_recompute(model, daemons):
