@@ -32,6 +32,9 @@ UNUSED_VLLM_FILES = """
     vllm/vllm-rs vllm/_moe_C* vllm/_deepselect_C* vllm/_flashkda_C* vllm/_flashmla*_C*
     vllm/third_party/deep_gemm vllm/third_party/fmha_sm100
 """
+# Every start of vLLM imports this warm-up of one other model, and it imports the large CuTe DSL.
+UNUSED_WARM_UP = "vllm/model_executor/warmup/minimax_m3_msa_warmup.py"
+EMPTY_WARM_UP = "def minimax_m3_msa_warmup(worker):\n    pass\n"
 FOR_PEERS = ("libucx", "cryptography")
 UNUSED_UCX_FILES = "libucx/bin lib*/include **/*.a **/*perftest*"
 UNUSED_NIXL_FILES = """
@@ -116,6 +119,7 @@ def core(packing):
 def vllm(packing):
     found = packing.add([f"vllm=={packing.target.vllm}"], UNUSED_BY_VLLM)
     packing.remove(UNUSED_VLLM_FILES)
+    (packing.site / UNUSED_WARM_UP).write_text(EMPTY_WARM_UP)
     unused_attention = 2 if packing.target.arch == HOPPER else 3
     packing.remove(f"vllm/vllm_flash_attn/_vllm_fa{unused_attention}_C*")
     packing.slim("vllm/**/*.so")
