@@ -179,8 +179,10 @@ def _seconds(work: Callable[[], object]) -> float:
 def _matmul_seconds(count: int) -> float:
     """Time `count` matmuls on a stream of their own, for which the copies' fences do not wait."""
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        matrix = cupy.zeros((_MATRIX_SIZE, _MATRIX_SIZE), cupy.float32)
-        product = cupy.zeros((_MATRIX_SIZE, _MATRIX_SIZE), cupy.float32)
+        # Zeros would draw less power than real data, and so run faster.
+        shape = (_MATRIX_SIZE, _MATRIX_SIZE)
+        matrix = cupy.asarray(np.random.default_rng().random(shape, np.float32))
+        product = cupy.empty(shape, cupy.float32)
 
         def multiply(times: int) -> None:
             for _ in range(times):

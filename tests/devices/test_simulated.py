@@ -271,7 +271,8 @@ def test_bench_measures_both_ways_at_every_row_size(simulated, monkeypatch, caps
         "Stream",
         lambda non_blocking: nullcontext(SimpleNamespace(synchronize=lambda: None)),
     )
-    monkeypatch.setattr(cupy, "zeros", lambda shape, dtype: shape)
+    monkeypatch.setattr(cupy, "asarray", lambda array: array.shape)
+    monkeypatch.setattr(cupy, "empty", lambda shape, dtype: shape)
     monkeypatch.setattr(cupy, "matmul", lambda a, b, out: products.append(a))
     cuda_bench.run(blocks=1, layers=2, row_bytes=1 << 20, rounds=1, as_json=True)
     results = json.loads(capsys.readouterr().out)["results"]
