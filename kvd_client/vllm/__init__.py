@@ -10,8 +10,8 @@ The decisions are made in `kvd_client.engine`. This package translates for vLLM:
     metadata.py       what the two halves send each other
     namespace.py      the name of an engine's KV, with weights.py, media.py, settings.py,
                       drafters.py and hub.py
-    sharing.py        that name while weights and adapters change, with naming.py, loaded.py,
-                      checksums.py and adapters.py
+    sharing.py        that name while weights and adapters change, with naming.py, loaded.py and
+                      adapters.py
     limits.py         what a request allows kvd to keep and to load
     announcements.py  KV events
     stats.py          metrics

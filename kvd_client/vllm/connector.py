@@ -18,6 +18,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
+from ..engine.identity import Fields
 from ..engine.stores import SavedState
 from . import compat, groups, memory, namespace, options, parallel, register, support
 from .adapters import LoadedAdapters
@@ -251,7 +252,7 @@ def _saved_states(block_state: Any) -> dict[str, list[SavedState]]:
     }
 
 
-def _require_agreement(ranks: list[namespace.Fields]) -> None:
+def _require_agreement(ranks: list[Fields]) -> None:
     names = sorted({name for fields in ranks for name in fields})
     differing = [name for name in names if len({fields.get(name) for fields in ranks}) > 1]
     if differing:

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from . import checksums, compat
-from .checksums import Checksum
+from ..pytorch import checksums
+from ..pytorch.checksums import Checksum
+from . import compat
 from .compat import engine
 from .log import log
 from .metadata import WeightsState

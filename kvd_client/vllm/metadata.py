@@ -9,11 +9,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from ..engine.identity import Fields
 from ..engine.jobs import JobReports, LoadJob, StoreJob
 from ..engine.nodes.messages import Call, DaemonState, Node, Placed, Reply
 from ..layout import Namespace
-from .checksums import Checksum
-from .namespace import Fields, Identity
+from ..pytorch.checksums import Checksum
+from .namespace import Identity
 
 Salt = bytes | None
 """The digest of a LoRA adapter, or None if its content is unknown."""

@@ -24,8 +24,6 @@ from .options import Options
 from .placement import Placement
 from .weights import Weights
 
-__all__ = ["Fields", "Identity", "identity_of", "name_of"]
-
 _MOST_CONFIG_FIELDS = 200
 _CHANGED = "{} changed while it started, so kvd cannot tell what it loaded; restart it"
 _FORMER_VLLM = "0.33."  # the only release that kvd 0.1 supported

@@ -16,10 +16,10 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import checksums
+from ..engine.identity import Fields
+from ..pytorch import checksums
 from .compat.engine import DEFAULT_VERSION
 from .metadata import Report
-from .namespace import Fields
 
 _SET_VERSION = "give replicas with equal weights one new version through /update_weight_version"
 _MOST_NAMES = 1024

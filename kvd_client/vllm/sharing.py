@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from ..caller import Caller
+from ..engine.identity import Fields, name_of
 from ..engine.planner import Sizes
 from ..engine.request import KeySpace
 from ..layout import Namespace
@@ -31,7 +32,6 @@ from . import compat, keys, parallel
 from .compat.engine import DEFAULT_VERSION, Engine
 from .log import log
 from .metadata import AdapterKey, Jobs, Outcomes, Report, Salt, adapter_key
-from .namespace import Fields, name_of
 from .naming import Name, Naming
 
 # Requests wait this many steps for an answer. It normally takes one for each pipeline stage.

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from ..client import Cache
 from ..engine.attachments import Attachments
 from ..engine.copies import Copies, EndedLoads, first_error, wait_for_all
+from ..engine.identity import Fields, name_of
 from ..engine.jobs import LoadJob, LoadKind, LoadRefusal, Target
 from ..engine.layerwise import LayerwiseLoads
 from ..engine.log import Throttled
@@ -32,7 +33,7 @@ from .adapters import LoadedAdapters
 from .loaded import LoadedWeights
 from .log import log
 from .metadata import Jobs, Load, Outcomes, Report, Store
-from .namespace import Fields, Identity, name_of
+from .namespace import Identity
 from .options import Options
 from .placement import Placement, namespaces_of
 

@@ -225,8 +225,3 @@ def kv_cache_access(*, by_descriptor: bool) -> Any:
 def announces_sleep() -> bool:
     """Whether vLLM tells a connector before it frees the KV cache, and after it has a new one."""
     return features().sleep_hooks
-
-
-def swap_storages(first: Any, second: Any) -> None:
-    """Every view of a storage follows it, which no public call of torch's achieves."""
-    first._swap_data_ptr_(second)
