@@ -22,6 +22,7 @@ class MissReason(StrEnum):
     HOLD_LIMIT = "hold_limit"
     LOAD_FAILED = "load_failed"
     NO_DAEMON = "no_daemon"
+    OTHER_NODE = "other_node"
     SILENT_DAEMON = "silent_daemon"
 
 

@@ -50,7 +50,8 @@ def cache_salt_of(request: Any) -> str | None:
 
 def output_allowance(request: Any) -> int:
     """The output tokens that SGLang wants room for as it admits the request."""
-    return int(min(request.sampling_params.max_new_tokens or 0, CLIP_MAX_NEW_TOKENS))
+    to_come = (request.sampling_params.max_new_tokens or 0) - len(request.output_ids)
+    return int(min(max(0, to_come), CLIP_MAX_NEW_TOKENS))
 
 
 def waiting_check(request: Any) -> Callable[[], bool]:
@@ -80,14 +81,16 @@ def model_ranks() -> Any:
 
 
 class Engine:
-    """The scheduler that is making the linker. It has no prefix cache yet."""
+    """The scheduler that is making its first linker, and has no prefix cache yet."""
 
     def __init__(self) -> None:
+        self.on_pause: Callable[[], None] = lambda: None
         self.scheduler = _in_a_caller("self", Scheduler)
         if self.scheduler is None:
             raise Unsupported("only SGLang's scheduler can make a KvdLinker")
         self.runner = self.scheduler.tp_worker.model_runner
         self.longest_request_tokens: int = self.scheduler.max_req_len
+        self._watch_pauses()
 
     @property
     def is_paused(self) -> bool:
@@ -106,9 +109,22 @@ class Engine:
         free = self.scheduler.token_to_kv_pool_allocator.available_size()
         return int(free + self.scheduler.tree_cache.evictable_size())
 
-    def is_computing(self) -> bool:
+    def longest_running_tokens(self) -> int:
         batches = (self.scheduler.running_batch, self.scheduler.last_batch)
-        return any(batch is not None and not batch.is_empty() for batch in batches)
+        requests = [request for batch in batches if batch is not None for request in batch.reqs]
+        if self.scheduler.chunked_req is not None:
+            requests.append(self.scheduler.chunked_req)
+        lengths = (
+            len(request.origin_input_ids) + len(request.output_ids) + output_allowance(request)
+            for request in requests
+            if not request.finished()
+        )
+        return max(lengths, default=0)
+
+    def tokens_to(self, node: int) -> int:
+        """The length of the prefix that ends with this node."""
+        (path,) = self.scheduler.tree_cache.tree_core.collect_path_info([node])
+        return int(path[-1].path_end)
 
     def hashes_to(self, node: int) -> list[str]:
         """The hash of each page from the start of the prefix to the end of this node."""
@@ -154,3 +170,12 @@ class Engine:
 
         object.__setattr__(updater, "weight_scope", watched_scope)  # The class is frozen.
         self.runner.check_weights = watched_check
+
+    def _watch_pauses(self) -> None:
+        pause = self.scheduler.pause_generation
+
+        def watched_pause(request: Any) -> None:
+            pause(request)
+            self.on_pause()
+
+        self.scheduler.pause_generation = watched_pause

@@ -7,7 +7,7 @@ mode it would abort the request.
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -36,7 +36,10 @@ log = logging.getLogger("kvd")
 
 _ONLY_FOR_VLLM = ("recompute", "handoff", "decoder", "gpu_export", "load")
 _UNTIL_FLUSH = "its weights have changed; it caches again after /flush_cache and the next request"
-_weights_by_scheduler: dict[Any, Weights] = {}
+
+# These last as long as the process, since SGLang can detach a linker and make a new one.
+_engine_of_process = cache(compat.Engine)
+_weights_of_process = cache(Weights)
 
 
 class KvdLinker(UnifiedCacheLinker):
@@ -53,15 +56,15 @@ class KvdLinker(UnifiedCacheLinker):
         extra_config: Mapping[str, Any],
         forward_stream: Any,
     ) -> None:
-        self._config = context.get_memory().unified_cache_external_linker_config
-        self._options = _parse(self._config, extra_config)
+        config = context.get_memory().unified_cache_external_linker_config
+        self._options = _parse(config, extra_config)
         pools.check(params, components)
         pool = params.token_to_kv_pool_allocator.get_kvcache()
         self.pools = {PoolName.KV: pool}
         self.layer_done_counter = LayerWiseLoadCounter(pool.layer_num)
         self.forward_stream = forward_stream
 
-        self._engine = compat.Engine()
+        self._engine = _engine_of_process()
         runner = self._engine.runner
         daemon = f"{files.file_system()} {self._options.directory}"
         seat = Seat(daemon, pools.shard_of(pool, runner.model_config))
@@ -69,17 +72,17 @@ class KvdLinker(UnifiedCacheLinker):
         self._place = Place.of(context.get_parallel().attn_tp_rank, seats)
         self._fields = namespace.fields_of(runner, pool, self._place, self._options.compat_id)
         self._label: str = context.get_serving().served_model_name
-        if self._engine.scheduler not in _weights_by_scheduler:
-            weights = Weights(self._engine, self._options.weights_id)
-            _weights_by_scheduler[self._engine.scheduler] = weights
-        self._weights = _weights_by_scheduler[self._engine.scheduler]
+        self._weights = _weights_of_process(self._engine, self._options.weights_id)
         self._pages = pools.pages_of(pool, self._engine.longest_request_tokens)
         self._rank = Rank(self._pages, self._place, self._engine, self._options, log)
         with ExitStack() as undo:
             undo.callback(self._rank.close)
             self._resume_caching()
             undo.pop_all()
+        if not self._rank.is_caching:
+            self._rank.stop_caching(self._label, _weight_version(), _UNTIL_FLUSH)
         self._weights.on_change = self._stop_caching
+        self._engine.on_pause = self._end_copies
 
     # Loads
 
@@ -98,9 +101,7 @@ class KvdLinker(UnifiedCacheLinker):
         is_whole = len(local) * self._pages.page_tokens == request.prefix_len
         if not (key_space and has_new_block and is_whole):
             return None
-        if "prefetch_timeout_base" not in self._config:
-            seconds = self._options.lookup_timeout + self._options.copy_timeout
-            self._engine.wait_for_prefetches(seconds)
+        self._engine.wait_for_prefetches(self._options.lookup_timeout + self._options.copy_timeout)
         prompt = Prompt(
             request_id=rid,
             key_space=key_space,
@@ -138,19 +139,25 @@ class KvdLinker(UnifiedCacheLinker):
         if request is None or node is None or not self._engine.is_of(node, request):
             return False
         key_space = self._key_space(request)
-        hashes = self._engine.hashes_to(node)
-        own_hashes = transfers[0].keys
-        keys = self._block_keys(hashes)
-        if self._options.store == "prompt":
-            del keys[len(request.origin_input_ids) // self._pages.block_tokens :]
-        new_blocks = len(keys) - (len(hashes) - len(own_hashes)) // self._pages.pages_per_block
-        if not key_space or new_blocks <= 0 or hashes[-1] != own_hashes[-1]:
+        blocks = self._blocks_ending_in(node, len(transfers[0].keys), request)
+        if not key_space or not blocks:
             return False
-        slots = self._engine.slots_to(node)[: len(keys) * self._pages.block_tokens]
+        if not self._rank.can_store:
+            self._rank.offloads.fail()
+            return True
+        keys = self._block_keys(self._engine.hashes_to(node))[: blocks.stop]
+        slots = self._engine.slots_to(node)[: blocks.stop * self._pages.block_tokens]
         page_ids = self._page_ids(slots)
         with self._after_forward_passes():
-            self._rank.store(key_space, keys, page_ids, new_blocks)
+            self._rank.store(key_space, keys, page_ids, len(blocks))
         return True
+
+    def _blocks_ending_in(self, node: int, pages: int, request: Any) -> range:
+        end = self._engine.tokens_to(node)
+        start = end - pages * self._pages.page_tokens
+        if self._options.store == "prompt":
+            end = min(end, len(request.origin_input_ids))
+        return range(start // self._pages.block_tokens, end // self._pages.block_tokens)
 
     def num_completed_offloads(self) -> int:
         return self._rank.offloads.count_ended()
@@ -167,6 +174,7 @@ class KvdLinker(UnifiedCacheLinker):
 
     def close(self) -> None:
         self._weights.on_change = lambda: None
+        self._engine.on_pause = lambda: None
         self._rank.close()
 
     def _resume_caching(self) -> None:
@@ -179,10 +187,12 @@ class KvdLinker(UnifiedCacheLinker):
             log.warning("kvd shares this engine's KV with no other: %s", name.doubt)
 
     def _stop_caching(self) -> None:
-        """It also ends the copies, or SGLang would refuse the flush that follows an update."""
-        if not self._rank.is_caching:
-            return
-        self._rank.stop_caching(self._label, _weight_version(), _UNTIL_FLUSH)
+        if self._rank.is_caching:
+            self._rank.stop_caching(self._label, _weight_version(), _UNTIL_FLUSH)
+            self._end_copies()
+
+    def _end_copies(self) -> None:
+        """Or SGLang would refuse the flush that follows an update or a pause."""
         self._engine.cancel_prefetches()
         self._rank.prefetches.wait()
         self._rank.offloads.wait()

@@ -28,6 +28,10 @@ def check(params: Any, components: set[Any]) -> None:
     refused = {
         "--enable-memory-saver": context.get_exec().features.enable_memory_saver,
         f"--speculative-algorithm {algorithm}": algorithm not in (None, "NGRAM"),
+        "--forward-hooks": context.get_observability().forward_hooks,
+        # With these two, another server computes some of the KV, with weights of its own.
+        "--disaggregation-mode decode": context.get_disagg().disaggregation_mode == "decode",
+        "--language-only": context.get_disagg().language_only,
         "--dllm-algorithm": context.get_exec().dllm.dllm_algorithm,
         "--attn-cp-size": parallel.attn_cp_size > 1,
         "--dcp-size": parallel.dcp_size > 1,

@@ -31,8 +31,6 @@ class Name(NamedTuple):
 
 
 class Weights:
-    """It lasts as long as the process, since SGLang can detach a linker and make a new one."""
-
     def __init__(self, engine: compat.Engine, weights_id: str | None) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self._engine = engine
@@ -45,6 +43,7 @@ class Weights:
 
     def name(self) -> Name | None:
         """None while nothing may be cached. Every rank must call this at once."""
+        self._has_old_kv = self._has_old_kv and self._engine.holds_kv()
         if self._name is None and not self._has_old_kv and not self._engine.is_receiving_weights:
             # Other groups of ranks have some of the experts, and are busy with other requests.
             is_divided = context.get_parallel().attn_dp_enabled

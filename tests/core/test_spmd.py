@@ -22,7 +22,7 @@ class Engine:
     def __init__(self, stack, daemons, shards):
         """It has a rank for each of `daemons`, which may repeat."""
         self.free = LAYOUT.blocks
-        self.is_busy = False
+        self.running_tokens = 0
         self.shards = shards
         self.ranks = []
         self.pages = []
@@ -42,10 +42,11 @@ class Engine:
     def free_tokens(self):
         return self.free
 
-    def is_computing(self):
-        return self.is_busy
+    def longest_running_tokens(self):
+        return self.running_tokens
 
     def store(self, keys):
+        until(lambda: all(rank.can_store for rank in self.ranks))
         for rank, pages, shard in zip(self.ranks, self.pages, self.shards, strict=True):
             pages[:] = 1 + shard
             rank.store(rank.key_space(b"", None), keys, range(BLOCK * len(keys)), len(keys))
@@ -115,7 +116,7 @@ def test_hits_wait_in_line_until_the_requests_before_them_are_admitted(daemon, e
     toy = engine([daemon], [0])
     for name in "abc":
         toy.store(prompt(name, 10 if name != "c" else 1))
-    toy.free, toy.is_busy = 60, True
+    toy.free, toy.running_tokens = 60, 100
     waiting = {"a": True}
     assert toy.load(toy.look_up(prompt("a", 10), lambda: waiting["a"])) == 40
     (second,), (third,) = toy.look_up(prompt("b", 10)), toy.look_up(prompt("c", 1))
@@ -123,6 +124,19 @@ def test_hits_wait_in_line_until_the_requests_before_them_are_admitted(daemon, e
     assert (second.done(), third.done()) == (False, False)
     waiting["a"] = False
     assert (toy.load([second]), toy.load([third])) == (40, 4)
+
+
+def test_deep_queue_pins_only_the_hits_at_its_head(daemon, engine):
+    toy = engine([daemon], [0])
+    for name in range(40):
+        toy.store(prompt(name, 1))
+    toy.free, toy.running_tokens = 0, 100
+    queue = [toy.look_up(prompt(name, 1)) for name in range(40)]
+    toy.ranks[0].prefetches.client.ping().result(30)
+    assert not any(prefetch.done() for (prefetch,) in queue)
+    assert daemon.status()["hits"] == 32
+    toy.free = 100
+    assert [toy.load(queue.pop(0)) for _ in range(40)] == [4] * 40
 
 
 def test_hit_is_cut_if_no_request_will_free_memory(daemon, engine):

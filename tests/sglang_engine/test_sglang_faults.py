@@ -26,6 +26,14 @@ def until_it_caches(server):
     until(hits, timeout=120)
 
 
+def start_running(threads, server, relay, prompt_tokens, output_tokens):
+    """Returns once the request has had its prefill."""
+    relay.seen.clear()
+    answer = threads.submit(server.complete, fresh(prompt_tokens), output_tokens)
+    until(lambda: "store" in relay.seen)
+    return answer
+
+
 @SIZES
 def test_it_answers_while_the_daemon_is_absent_frozen_killed_and_restarted(model, daemons, flags):
     run_dir = daemons.directory / "run"
@@ -114,11 +122,65 @@ def test_store_that_never_ends_fails_no_running_request(model, daemons):
         ThreadPoolExecutor() as threads,
     ):
         relay.delay.add("store")
-        long = threads.submit(server.complete, fresh(70), 400)
-        until(lambda: "store" in relay.seen)
+        long = start_running(threads, server, relay, 70, 400)
         # SGLang admits it, and counts on having its pages back before the long one needs them.
         server.complete(fresh(64), max_tokens=1)
         assert len(long.result().tokens) == 400
+
+
+def test_load_that_never_ends_fails_no_running_request(model, daemons):
+    daemon = daemons.start(pool=POOL)
+    with (
+        Relay(daemon) as relay,
+        serving(model(), relay, "--max-total-tokens=1024", **IMPATIENT) as server,
+        ThreadPoolExecutor() as threads,
+    ):
+        cold = server.ask(prompt := fresh(400))
+        running = start_running(threads, server, relay, 400, 300)
+        relay.delay.add("load")
+        assert server.complete(prompt).tokens == cold.tokens
+        assert (len(running.result().tokens), "load" in relay.seen) == (300, True)
+
+
+def test_request_that_waits_for_kvd_gives_its_prefix_up_to_a_running_one(model, daemons):
+    daemon = daemons.start(pool=POOL)
+    with (
+        Relay(daemon) as relay,
+        serving(model(), relay, "--max-total-tokens=1024", lookup_timeout=300) as server,
+        ThreadPoolExecutor() as threads,
+    ):
+        cold = server.ask(prompt := fresh(550))
+        server.complete(prompt[:350], max_tokens=1)
+        until(daemon.is_quiet)
+        running = start_running(threads, server, relay, 450, 350)
+        until(daemon.is_quiet)
+        relay.delay.add("lookup")
+        waiting = threads.submit(server.complete, prompt)
+        try:
+            assert len(running.result().tokens) == 350
+        finally:
+            relay.delay.clear()
+        assert waiting.result().tokens == cold.tokens
+
+
+def test_paused_server_can_flush_although_a_request_was_waiting_for_kvd(model, daemons):
+    daemon = daemons.start(pool=POOL)
+    with (
+        Relay(daemon) as relay,
+        serving(model(), relay, lookup_timeout=300, log_requests=True) as server,
+        ThreadPoolExecutor() as threads,
+    ):
+        relay.delay.add("lookup")
+        waiting = threads.submit(server.complete, fresh(200))
+        until(lambda: "lookup" in relay.seen)
+        server.post("/pause_generation", mode="retract")
+        relay.delay.clear()
+        try:
+            server.post("/flush_cache")
+        finally:
+            server.post("/continue_generation")
+        assert waiting.result().cached_tokens == 0
+        assert "miss=silent_daemon" in server.log.read_text()
 
 
 def test_daemon_that_dies_during_a_load_costs_a_recompute(model, daemons):
@@ -163,3 +225,12 @@ def test_linker_can_be_detached_and_attached_again(model, daemons):
         assert server.ask(prompt) == cold
         server.set_linker(attached=True)
         assert server.ask(prompt) == (cold.tokens, 192)
+
+        server.complete(prompt)
+        server.post("/pause_generation", mode="in_place")  # which ends its store
+        server.post("/continue_generation")
+        server.set_linker(attached=False)
+        server.post("/update_weights_from_disk", model_path=str(model(seed=1)))
+        server.set_linker(attached=True)
+        updated = server.complete(prompt)
+        assert (updated.cached_tokens, server.ask(prompt)) == (0, (updated.tokens, 192))

@@ -16,6 +16,7 @@ from kvd.bench.sglang_server import linker
 from kvd.config.errors import StartError
 
 POOL = "64MiB"
+HOOKS = json.dumps([{"name": "steer", "target_modules": ["none"], "hook_factory": "builtins:id"}])
 MAMBA_ON_A_CPU = [
     "--mamba-radix-cache-strategy=no_buffer",
     "--disable-overlap-schedule",
@@ -172,12 +173,13 @@ def test_image_is_known_by_its_content(daemon, tmp_path):
     [
         ("gemma3", [], {}, "does not support a model with sliding-window attention"),
         ("deltanet", MAMBA_ON_A_CPU, {}, "does not support a model with Mamba or linear attention"),
+        ("llama", [f"--forward-hooks={HOOKS}"], {}, "does not support --forward-hooks"),
         ("llama", [], {"prefetch_policy": "wait_complete"}, "remove prefetch_policy"),
         ("llama", [], {"load_mode": "layer_wise"}, "does not support load_mode='layer_wise'"),
         ("llama", [], {"linker_extra_config": {"handoff": True}}, "handoff applies only to vLLM"),
         ("llama", [], {"linker_extra_config": {"rundir": "/"}}, "`rundir`. kvd's keys on SGLang"),
     ],
-    ids=["window", "mamba", "policy", "layer-wise", "vLLM's option", "misspelt option"],
+    ids=["window", "mamba", "hooks", "policy", "layer-wise", "vLLM's option", "misspelt option"],
 )
 def test_what_kvd_cannot_serve_is_refused_by_name(model, tmp_path, kind, flags, changes, message):
     with starting(model(kind), linker(tmp_path) | changes, *flags) as server:

@@ -9,7 +9,7 @@ fills whatever it has evicted or lost since the last one.
 
 What must stay true:
 
-- Every call of `start` adds one store, and stores are reported in that order.
+- Every call of `start` or `fail` adds one store, and stores are reported in that order.
 - A store counts as ended only when the daemon has answered or died, or its deadline has passed.
 """
 
@@ -28,12 +28,14 @@ from ..lookups import Lookups
 from ..request import KeySpace
 from .room import Room, poll
 
+_LATE = "late"  # the daemon's reason for dropping such a store
+
 
 @dataclass
 class _Store:
     future: Future[Stored] | None  # None if it was not sent
     deadline: float
-    is_whole: bool | None = None  # None until it has ended
+    has_succeeded: bool | None = None  # None until it has ended
 
 
 class Offloads:
@@ -63,9 +65,6 @@ class Offloads:
         new_blocks: int,
     ) -> None:
         deadline = deadline_for(new_blocks * cache.namespace.entry_bytes, self._timeout)
-        if self._lookups.silent:
-            self._stores.append(_Store(None, deadline, is_whole=False))
-            return
         future = cache.store(
             keys,
             page_ids,
@@ -76,6 +75,10 @@ class Offloads:
         )
         self._stores.append(_Store(future, deadline))
 
+    def fail(self) -> None:
+        """In place of `start`, on a rank that knows that the store would fail."""
+        self._stores.append(_Store(None, 0.0, has_succeeded=False))
+
     def count_ended(self) -> int:
         """The number of stores that `pop` can report."""
         for count, store in enumerate(self._stores):
@@ -84,8 +87,8 @@ class Offloads:
         return len(self._stores)
 
     def pop(self) -> bool:
-        """Whether the daemon has all the blocks of the oldest store."""
-        return bool(self._stores.popleft().is_whole)
+        """Whether the oldest store has reached the daemon in time, or else should be repeated."""
+        return bool(self._stores.popleft().has_succeeded)
 
     def wait(self) -> None:
         """Returns when every store has ended."""
@@ -98,14 +101,14 @@ class Offloads:
         self._stores.clear()
 
     def _has_ended(self, store: _Store) -> bool:
-        if store.future is None or store.is_whole is not None:
+        if store.future is None or store.has_succeeded is not None:
             return True
         if poll(store.future, store.deadline, self._room, self._block_tokens):
             error = store.future.exception()
             if error:
                 self._throttled.warning("a store failed: %s", error)
-            store.is_whole = not error and not store.future.result().dropped
+            store.has_succeeded = not error and store.future.result().reason != _LATE
         elif time.monotonic() >= store.deadline:
             self._lookups.missed_deadline()
-            store.is_whole = False
-        return store.is_whole is not None
+            store.has_succeeded = False
+        return store.has_succeeded is not None

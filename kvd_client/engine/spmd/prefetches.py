@@ -13,6 +13,8 @@ What must stay true:
 
 - A load ends only when the daemon has answered or died. A frozen daemon can wake up and write, so
   at its deadline the request goes on without it, but its pages stay allocated.
+- The engine locks a request's own prefix while its prefetch is open. So a prefetch stops waiting
+  when a running request needs that memory.
 - A load fails if the weights have changed since its lookup.
 """
 
@@ -38,12 +40,13 @@ from ..planner import Sizes
 from ..trace import MissReason, RequestTrace
 from .line import Claim, Line, Prompt
 from .place import Place
-from .room import Room, poll
+from .room import Room, is_short, poll
 
 _NO_SAY = (1 << 63) - 1
 
 
 class _Step(Enum):
+    UNSENT = auto()  # Too many other lookups are open.
     LOOKING_UP = auto()
     DECIDED = auto()
     LOADING = auto()
@@ -68,6 +71,7 @@ class Prefetches:
         self.throttled = Throttled(self.log)
         self.numbers = itertools.count()
         self.line = Line(self.sizes, self.room)
+        self.unsent: dict[str, None] = {}  # the names of lookups, oldest first
         self.loading: weakref.WeakSet[Prefetch] = weakref.WeakSet()
 
     def start(self, prompt: Prompt) -> "Prefetch":
@@ -94,12 +98,12 @@ class Prefetch:
         self._prompt = prompt
         self._name = str(next(common.numbers))
         self._block_tokens = common.sizes.block_tokens
-        self._step = _Step.LOOKING_UP
+        self._step = _Step.UNSENT
         self._blocks = 0  # from the start of the prompt to the end of the load
         self._hit: Hit | None = None  # on a leader
         self._claim: Claim | None = None  # likewise
         self._hit_name = (0, 0)  # its boot id and its id, on every rank
-        self._follows_another = False
+        self._followed: RequestTrace | None = None  # of a request that loads the same hit
         self._is_cancelled = False
         self._has_loaded = False
         self._reply: Future[None] | None = None  # to the ping or the load
@@ -109,14 +113,16 @@ class Prefetch:
         if self._all.lookups.silent:
             self._decide(0, MissReason.SILENT_DAEMON)
         elif self._all.place.is_leader:
-            self._all.lookups.start(self._name, prompt.key_space, prompt.keys, prompt.tokens)
+            self._all.unsent[self._name] = None
+            self._send_lookup()
         else:  # The reply tells this rank the daemon's clock, which its stores will need.
             self._reply = self._all.client.ping()
+            self._decide(len(prompt.keys))
 
     def done(self) -> bool:
         """Whether the ranks may agree on it, or after `load`, whether its pages are safe."""
-        if self._step is _Step.LOOKING_UP:
-            self._poll_lookup()
+        if self._step in (_Step.UNSENT, _Step.LOOKING_UP):
+            self._poll_leader()
         elif self._step is _Step.LOADING:
             self._poll_load()
         elif self._reply:
@@ -132,7 +138,8 @@ class Prefetch:
     def cancel(self) -> bool:
         """The engine no longer wants the prefix. That cannot stop a copy."""
         self._is_cancelled = True
-        if self._step in (_Step.LOOKING_UP, _Step.DECIDED):
+        if self._step not in (_Step.LOADING, _Step.ENDED):
+            self._trace.miss = self._reason_for_waiting()
             self._end()
         return self._step is _Step.ENDED
 
@@ -152,6 +159,8 @@ class Prefetch:
     def accept(self, agreed: Sequence[int]) -> int:
         """Takes the minimum of the proposals, and returns the number of pages to allocate."""
         daemon = self._all.place.daemon
+        if agreed[0] < self._blocks:
+            self._trace.miss = MissReason.OTHER_NODE
         self._blocks = agreed[0]
         self._hit_name = (agreed[1 + 2 * daemon], agreed[2 + 2 * daemon])
         if not self._new_tokens(self._blocks):
@@ -181,11 +190,39 @@ class Prefetch:
     def _new_tokens(self, blocks: int) -> int:
         return max(0, blocks * self._block_tokens - self._prompt.local_tokens)
 
+    def _reason_for_waiting(self) -> MissReason:
+        is_unanswered = self._name in self._all.lookups and not self._all.lookups.hit(self._name)
+        if self._cache is not self._all.cache:
+            return MissReason.CHANGED_WEIGHTS
+        return MissReason.SILENT_DAEMON if is_unanswered else MissReason.HOLD_LIMIT
+
+    def _poll_leader(self) -> None:
+        if self._step is _Step.UNSENT:
+            self._send_lookup()
+        if self._step is _Step.LOOKING_UP:
+            self._poll_lookup()
+        is_waiting = self._step is not _Step.DECIDED
+        if (
+            is_waiting
+            and self._prompt.local_tokens
+            and is_short(self._all.room, self._block_tokens)
+        ):
+            self._decide(0, MissReason.HOLD_LIMIT)
+
+    def _send_lookup(self) -> None:
+        lookups = self._all.lookups
+        prompt = self._prompt
+        if next(iter(self._all.unsent)) != self._name:
+            return
+        if lookups.silent:
+            self._decide(0, MissReason.SILENT_DAEMON)
+        elif lookups.has_room(early=False):
+            del self._all.unsent[self._name]
+            lookups.start(self._name, prompt.key_space, prompt.keys, prompt.tokens)
+            self._step = _Step.LOOKING_UP
+
     def _poll_lookup(self) -> None:
         lookups = self._all.lookups
-        if not self._all.place.is_leader:
-            self._decide(len(self._prompt.keys))
-            return
         lookups.refresh(self._name)
         if self._name in lookups and not lookups.is_settled(self._name):
             return
@@ -200,30 +237,31 @@ class Prefetch:
     def _consider(self, hit: Hit) -> None:
         """Decides how much of the hit to load, or leaves that to a later poll."""
         new_tokens = self._new_tokens(hit.blocks)
+        claim = self._all.line.claim_on(self._prompt, hit.blocks) if new_tokens else None
         if not new_tokens:
             self._decide(0)
         elif new_tokens < (self._all.options.min_hit_tokens or 0):
             self._decide(0, MissReason.CHEAPER_TO_COMPUTE)
         elif self._all.lookups.silent:
             self._decide(0, MissReason.SILENT_DAEMON)
-        elif self._all.line.is_claimed(self._prompt, hit.blocks):
-            self._follows_another = True
+        elif claim:
+            self._followed = claim.trace
             self._all.line.leave(self._name)
-        elif self._follows_another:
-            self._decide(0)
+        elif self._followed:
+            self._decide(0, None if self._followed.loaded_tokens else self._followed.miss)
         else:
             blocks = self._all.line.blocks_for(self._name, self._prompt, hit.blocks)
             if blocks is not None:
                 self._decide(blocks, MissReason.HOLD_LIMIT if blocks < hit.blocks else None)
 
-    def _decide(self, blocks: int, miss: MissReason | None = None) -> None:
+    def _decide(self, blocks: int, miss: str | None = None) -> None:
         self._blocks = blocks if self._new_tokens(blocks) else 0
         self._trace.miss = miss or self._trace.miss
-        self._all.line.leave(self._name)
+        self._leave_queues()
         self._step = _Step.DECIDED
         if self._blocks and self._all.place.is_leader:
             self._hit = self._all.lookups.hand_over(self._name)
-            self._claim = self._all.line.claim(self._prompt, blocks)
+            self._claim = self._all.line.claim(self._prompt, blocks, self._trace)
 
     def _poll_load(self) -> None:
         assert self._reply
@@ -244,10 +282,14 @@ class Prefetch:
             self._all.client.report_load(self._cache.namespace.name, by_name)
         self._end()
 
+    def _leave_queues(self) -> None:
+        self._all.unsent.pop(self._name, None)
+        self._all.line.leave(self._name)
+
     def _end(self) -> None:
         """A hit that every rank has loaded is unpinned by those loads."""
         self._step = _Step.ENDED
-        self._all.line.leave(self._name)
+        self._leave_queues()
         self._all.lookups.close(self._name)
         if self._hit and not self._has_loaded:
             self._hit.release()

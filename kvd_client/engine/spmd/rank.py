@@ -67,6 +67,14 @@ class Rank:
     def is_caching(self) -> bool:
         return self.prefetches.cache is not None
 
+    @property
+    def can_store(self) -> bool:
+        """Unlike `is_caching`, this differs between ranks."""
+        cache = self.prefetches.cache
+        if cache is None or not self._client.boot or self.prefetches.lookups.silent:
+            return False
+        return not (cache.attached.done() and cache.attached.exception())
+
     def cache_as(self, fields: Fields, label: str, version: str, doubt: str | None) -> None:
         """Stores and loads under a new name. `doubt` says why no other engine can have that."""
         former = self._attached
@@ -111,6 +119,6 @@ class Rank:
         self._client.close()
 
     def _describe(self, label: str, version: str, refusal: str | None) -> None:
-        if self._attached and self._place.is_leader:
-            name = self._attached.namespace.name
+        if self._place.is_leader:
+            name = self._attached.namespace.name if self._attached else ""
             self._client.describe_engine(label, name, version, refusal, reports_loads=True)
