@@ -135,6 +135,9 @@ def _mismatches(ours: Engine, others: Iterable[_OtherEngine]) -> Iterator[str]:
 
 
 def _is_same_model(ours: Engine, theirs: Engine) -> bool:
+    """Engines of different kinds, such as vLLM and SGLang, are not expected to share."""
+    if ours.identity.get("engine") != theirs.identity.get("engine"):
+        return False
     if ours.label == theirs.label:
         return True
     # The defaults differ, so that two engines that both leave out their weights do not match.

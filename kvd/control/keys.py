@@ -68,7 +68,7 @@ class KeySchemes:
         if not scheme or not _is_reproduced(scheme):
             raise Unsupported(
                 f"the daemon cannot hash prompts as the engine of {model!r} does; "
-                "upgrade kvd, both here and in the engine"
+                "it can only for vLLM, and there it may need a newer kvd on both sides"
             )
         return scheme
 

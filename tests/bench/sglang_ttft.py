@@ -1,6 +1,7 @@
 """SGLang's TTFT on a hit in kvd, beside a hit in its own radix cache and a recompute."""
 
 import argparse
+import os
 import random
 import re
 
@@ -9,10 +10,12 @@ from kvd.bench import launch, sglang_server
 from .report import HEAD, Row, figure, in_turns, line
 
 POOL = 2 << 30
+# glibc adapts these to what a process has freed, which would make one server faster than the other.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 class Requests:
-    """Each method leaves the same tokens to compute, except `recompute`, and gives the TTFT."""
+    """Each kind of request gives its TTFT. Both kinds of hit leave one token to compute."""
 
     def __init__(self, linked, alone, tokens):
         self._linked = linked
@@ -39,7 +42,7 @@ class Requests:
         return self._milliseconds(self._flushed(self._linked).complete(self._fresh(), 1), 0)
 
     def recompute(self):
-        return self._milliseconds(self._alone.complete(self._fresh(), 1), 0)
+        return self._milliseconds(self._flushed(self._alone).complete(self._fresh(), 1), 0)
 
     def _hit(self, server):
         completion = server.complete(self._prompt, 1)
@@ -64,6 +67,7 @@ def main():
     parser.add_argument("--page-size", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
+    os.environ.update(ALLOCATOR)
     flag = f"--page-size={arguments.page_size}"
     with (
         launch.scratch() as directory,

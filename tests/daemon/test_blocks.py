@@ -221,3 +221,15 @@ def test_deadline_holds_for_a_daemon_whose_clock_differs(daemons, rank, seconds_
     engine = rank(daemons.start(variables={"PYTHONPATH": str(daemons.directory)}))
     assert engine.store(prompt("a", 2), deadline=time.monotonic()) == Stored(0, 0, 2, "late")
     assert engine.store(prompt("a", 2), deadline=time.monotonic() + 25) == Stored(2, 0, 0)
+
+
+def test_engines_of_two_kinds_are_no_conflict(daemon, rank):
+    engine = rank(daemon)
+
+    def attach(name, **identity):
+        engine.client.attach(engine.memory, LAYOUT, name, label="llama", identity=identity)
+        return len(daemon.status()["cannot_share"])
+
+    assert attach("vllm", dtype="bfloat16") == 0
+    assert attach("sglang", engine="sglang", dtype="bfloat16") == 0
+    assert attach("other sglang", engine="sglang", dtype="float16") == 1

@@ -201,12 +201,8 @@ class Prefetch:
             self._send_lookup()
         if self._step is _Step.LOOKING_UP:
             self._poll_lookup()
-        is_waiting = self._step is not _Step.DECIDED
-        if (
-            is_waiting
-            and self._prompt.local_tokens
-            and is_short(self._all.room, self._block_tokens)
-        ):
+        locks_memory = self._step is not _Step.DECIDED and self._prompt.local_tokens
+        if locks_memory and is_short(self._all.room, self._block_tokens):
             self._decide(0, MissReason.HOLD_LIMIT)
 
     def _send_lookup(self) -> None:
