@@ -71,6 +71,8 @@ def test_request_does_not_wait_for_a_slow_load_of_which_it_shares_little(engine,
     reader = engine()
     relay.delay.add("load")
     reader.add(long)
+    # If the short one's load began first, the long one would rightly wait for it.
+    reader.run_until(lambda: "load" in relay.seen)
     reader.add(long[:40] + fresh(5))
     reader.run_until(lambda: relay.seen.count("load") == 2)
     relay.delay.clear()
