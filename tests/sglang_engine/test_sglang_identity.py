@@ -157,7 +157,7 @@ def test_image_is_known_by_its_content(daemon, tmp_path):
 
     model = vision_models.make_qwen_vl(tmp_path)
     text = "<|vision_start|><|image_pad|><|vision_end|> " + " ".join(map(str, fresh(200)))
-    flags = "--mm-attention-backend=sdpa", "--skip-server-warmup"
+    flags = ["--mm-attention-backend=sdpa"]
     with serving(model, daemon, *flags) as server:
         first, second = ask(server, 0), ask(server, 1)
         assert (second.cached_tokens, second.tokens != first.tokens) == (0, True)

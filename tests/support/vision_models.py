@@ -53,6 +53,7 @@ def make_qwen_vl(directory):
     """Qwen2.5-VL, for SGLang."""
     marks = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
     tokenizer = _tokenizer(marks)
+    tokenizer.chat_template = "<|vision_start|><|image_pad|><|vision_end|> 5"  # for the warm-up
     start, end, image, video = tokenizer.convert_tokens_to_ids(marks)
     rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [8, 12, 12]}
     tower = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}
