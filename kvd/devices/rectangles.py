@@ -31,7 +31,7 @@ Sources and destinations are byte offsets into the two memories.
 """
 
 _COLUMNS = 6
-_PIECE_RECTANGLES = 1 << 15  # Describing this many takes the event loop about a millisecond.
+_PIECE_RECTANGLES = 1 << 15  # The most that the event loop describes in one turn.
 SOURCE, DESTINATION, WIDTH, ROWS, SOURCE_PITCH, DESTINATION_PITCH = range(_COLUMNS)
 # Selecting the columns in this order swaps the source and the destination.
 _REVERSED = [DESTINATION, SOURCE, WIDTH, ROWS, DESTINATION_PITCH, SOURCE_PITCH]

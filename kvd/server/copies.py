@@ -133,12 +133,7 @@ def _page_ids(attachment: Attachment, request: wire.Load | wire.Store) -> Ints:
     page_ids = np.frombuffer(request.page_ids, _PAGE_ID)
     is_load = isinstance(request, wire.Load)
     copied = np.sort(page_ids[page_ids != wire.NO_PAGE]) if is_load else page_ids
-    for extreme in (copied.min(initial=0), copied.max(initial=0)):
-        if not 0 <= int(extreme) < attachment.blocks:
-            raise BadRequest(
-                f"page id {extreme} is out of range: "
-                f"the layout has pages 0 to {attachment.blocks - 1}"
-            )
+    _require_in_layout(attachment, "page", int(copied.min(initial=0)), int(copied.max(initial=0)))
     if is_load and (copied[1:] == copied[:-1]).any():
         raise BadRequest("the page ids of a load must all differ")
     return page_ids.astype(np.int64).reshape(-1, pages_per_block)
@@ -146,12 +141,7 @@ def _page_ids(attachment: Attachment, request: wire.Load | wire.Store) -> Ints:
 
 def _block_ids(attachment: Attachment, request: wire.Load | wire.Store) -> Ints:
     block_ids = request.block_ids
-    for extreme in (min(block_ids, default=0), max(block_ids, default=0)):
-        if not 0 <= extreme < attachment.blocks:
-            raise BadRequest(
-                f"block id {extreme} is out of range: "
-                f"the layout has blocks 0 to {attachment.blocks - 1}"
-            )
+    _require_in_layout(attachment, "block", min(block_ids, default=0), max(block_ids, default=0))
     parts = len(attachment.memory.shard.block)
     if len(block_ids) * parts > limits.RECTANGLES:
         raise BadRequest(
@@ -159,6 +149,15 @@ def _block_ids(attachment: Attachment, request: wire.Load | wire.Store) -> Ints:
             f"{limits.RECTANGLES}; send at most {limits.RECTANGLES // parts} blocks at a time"
         )
     return np.array(block_ids, np.int64)
+
+
+def _require_in_layout(attachment: Attachment, unit: str, lowest: int, highest: int) -> None:
+    for extreme in (lowest, highest):
+        if not 0 <= extreme < attachment.blocks:
+            raise BadRequest(
+                f"{unit} id {extreme} is out of range: "
+                f"the layout has {unit}s 0 to {attachment.blocks - 1}"
+            )
 
 
 def _store_keys(attachment: Attachment, request: wire.Store, count: int) -> StoreKeys:

@@ -140,7 +140,7 @@ class Engine:
         keys = self.scheduler.tree_cache.tree_core.prefetch_anchor_info(node)
         return tuple(keys) == (request.extra_key, request.cache_salt)
 
-    def wait_for_prefetches(self, seconds: float) -> None:
+    def set_prefetch_timeout(self, seconds: float) -> None:
         """Sets how long a request waits, before the time that SGLang adds for its length."""
         self.scheduler.tree_cache.prefetch_timeout_base = seconds
 

@@ -95,13 +95,15 @@ class KvdLinker(UnifiedCacheLinker):
         if request is None or self._engine.is_paused or request.bidir_prefix_len >= 0:
             return None
         key_space = self._key_space(request)
+        if not key_space:
+            return None
         local = self._engine.hashes_to(request.last_node)
         keys = self._block_keys([*local, *transfers[0].keys])
         has_new_block = len(keys) * self._pages.block_tokens > request.prefix_len
         is_whole = len(local) * self._pages.page_tokens == request.prefix_len
-        if not (key_space and has_new_block and is_whole):
+        if not (has_new_block and is_whole):
             return None
-        self._engine.wait_for_prefetches(self._options.lookup_timeout + self._options.copy_timeout)
+        self._engine.set_prefetch_timeout(self._options.lookup_timeout + self._options.copy_timeout)
         prompt = Prompt(
             request_id=rid,
             key_space=key_space,
@@ -213,7 +215,8 @@ class KvdLinker(UnifiedCacheLinker):
     def _page_ids(self, slots: Any) -> list[int]:
         """Reading them waits for the scheduler's own stream."""
         page_tokens = self._pages.page_tokens
-        return list((slots[::page_tokens] // page_tokens).tolist())
+        page_ids: list[int] = (slots[::page_tokens] // page_tokens).tolist()
+        return page_ids
 
     def _after_forward_passes(self) -> AbstractContextManager[Any]:
         """A copy waits for the current stream, and a forward pass may still use its pages."""

@@ -13,7 +13,7 @@ from ..errors import Unsupported
 from ..layout import Layout
 from ..pytorch.memory import move_to_shared_memory
 
-# Smaller pages are grouped into blocks of about this size, which a GPU's copy engines move well.
+# Smaller pages are grouped into blocks of about this size, so that copies are fewer and larger.
 _BLOCK_TOKENS = 64
 _ADDRESS_TABLES = ("data_ptrs", "k_data_ptrs", "v_data_ptrs")
 _COMPONENTS = {"SWA": "sliding-window attention", "MAMBA": "Mamba or linear attention"}
@@ -56,7 +56,6 @@ def check(params: Any, components: set[Any]) -> None:
 
 def pages_of(pool: Any, longest_request_tokens: int) -> Pages:
     """On a CPU, this moves the pool into shared memory."""
-    allocations = []
     layouts = []
     for layers in _segments(pool):
         first = layers[0]
@@ -74,7 +73,8 @@ def pages_of(pool: Any, longest_request_tokens: int) -> Pages:
             offset=_offset_of(first),
         )
         layouts.append(layout)
-        allocations += layers if first.is_cuda else _moved(pool, layers)
+    all_layers = [layer for layers in _segments(pool) for layer in layers]
+    allocations = all_layers if all_layers[0].is_cuda else _moved(pool, all_layers)
     pages_per_block = max(1, _BLOCK_TOKENS // pool.page_size)
     return Pages(allocations, layouts, pages_per_block, longest_request_tokens)
 
@@ -105,18 +105,14 @@ def _offset_of(layer: Any) -> int:
 
 def _moved(pool: Any, layers: list[Any]) -> list[Any]:
     """The pool keeps tables of its layers' addresses, which must follow them."""
-    before = [layer.data_ptr() for layer in _all_layers(pool)]
+    before = [layer.data_ptr() for layer in layers]
     memories = [move_to_shared_memory(layer) for layer in layers]
-    after = dict(zip(before, (layer.data_ptr() for layer in _all_layers(pool)), strict=True))
+    after = dict(zip(before, (layer.data_ptr() for layer in layers), strict=True))
     for name in _ADDRESS_TABLES:
         table = getattr(pool, name, None)
         if table is not None:
             table.copy_(table.new_tensor([after[address] for address in table.tolist()]))
     return memories
-
-
-def _all_layers(pool: Any) -> list[Any]:
-    return [layer for layers in _segments(pool) for layer in layers]
 
 
 def _refuse(what: str) -> NoReturn:
